@@ -1,0 +1,109 @@
+"""One image: a file or array becomes upright 8-bit RGB, at the size of a study."""
+
+import io
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+from spillover.errors import SpilloverError, first_line
+
+PIXEL_LIMIT = 80_000_000
+SUFFIXES = {
+    ".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff",
+    ".webp", ".avif", ".heic", ".heif",
+}  # fmt: skip
+
+Pixels = NDArray[Any]
+Stored = Path | bytes | Pixels | Image.Image
+Resize = Literal["crop", "squash"]
+
+
+class CorruptImageError(SpilloverError):
+    pass
+
+
+def decode(stored: Stored, name: str, keep_floats: bool = False) -> Pixels:
+    """Height x width x 3. Floats are rounded to 8 bits unless they must stay untouched."""
+    if isinstance(stored, np.ndarray):
+        return _from_array(stored, name, keep_floats)
+    if isinstance(stored, Image.Image):
+        return _from_image(stored, name)
+    name = str(stored) if isinstance(stored, Path) else name
+    too_large = SpilloverError(f"{name} is past the limit of {PIXEL_LIMIT:,} pixels. Shrink it.")
+    try:
+        with Image.open(stored if isinstance(stored, Path) else io.BytesIO(stored)) as image:
+            if image.width * image.height > PIXEL_LIMIT:
+                raise too_large
+            ImageOps.exif_transpose(image, in_place=True)
+            return _from_image(image, name)
+    except Image.DecompressionBombError:
+        raise too_large from None
+    except SpilloverError:
+        raise
+    except (OSError, SyntaxError, ValueError, EOFError) as error:
+        raise CorruptImageError(
+            f"Cannot read the image {name}: {first_line(error)}. "
+            "Replace it, or pass --skip-corrupt."
+        ) from None
+
+
+def _from_image(image: Image.Image, name: str) -> Pixels:
+    # Pillow's own conversion clips 16-bit and float images instead of scaling them.
+    if image.mode.startswith("I"):
+        deep = np.asarray(image)
+        if deep.min() < 0 or deep.max() > 65535:
+            raise SpilloverError(f"{name} has 32-bit pixels. Save it with 8 or 16 bits.")
+        return _from_array(deep.astype(np.uint16), name)
+    if image.mode == "F":
+        return _from_array(np.asarray(image), name)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def _from_array(array: Pixels, name: str, keep_floats: bool = False) -> Pixels:
+    if array.ndim == 2:
+        array = array[:, :, None]
+    elif array.ndim == 3 and array.shape[0] in {1, 3} and array.shape[2] not in {1, 3}:
+        array = array.transpose(1, 2, 0)
+    if array.ndim != 3 or array.shape[2] not in {1, 3}:
+        raise SpilloverError(f"{name} has shape {array.shape}, which is not a grey or RGB image.")
+    if array.dtype == np.uint16:
+        array = np.rint(array / 257)
+    elif array.dtype != np.uint8:
+        is_float = array.dtype.kind == "f"
+        if not (array.min() >= -1e-5 and array.max() <= (1 + 1e-5 if is_float else 255)):
+            raise SpilloverError(
+                f"{name} has values from {array.min():.3g} to {array.max():.3g}. Give uint8 "
+                "pixels or floats in [0,1], not normalised: the model normalises them itself."
+            )
+        if is_float and keep_floats:
+            return np.repeat(array.clip(0, 1), 3 // array.shape[2], axis=2).astype(np.float32)
+        array = np.rint(array.astype(np.float32) * 255) if is_float else array
+    return np.repeat(array, 3 // array.shape[2], axis=2).astype(np.uint8)
+
+
+def fit(pixels: Pixels, size: tuple[int, int], resize: Resize) -> Pixels:
+    """Shorter side to the size and centre crop, or squash. An image that fits is untouched."""
+    if pixels.shape[:2] == size:
+        return pixels
+    image, target = Image.fromarray(pixels), size[::-1]
+    if resize == "squash":
+        return np.asarray(image.resize(target, Image.Resampling.BICUBIC))
+    top, left = (pixels.shape[0] - size[0]) // 2, (pixels.shape[1] - size[1]) // 2
+    if min(pixels.shape[0] - size[0], pixels.shape[1] - size[1]) == 0:
+        return pixels[top : top + size[0], left : left + size[1]]
+    return np.asarray(ImageOps.fit(image, target, Image.Resampling.BICUBIC))
+
+
+def encode(pixels: Pixels, jpeg_quality: int | None = None) -> bytes:
+    """Lossless PNG, unless a JPEG quality is asked for."""
+    buffer = io.BytesIO()
+    if jpeg_quality is None:
+        Image.fromarray(pixels).save(buffer, "PNG", compress_level=1)
+    else:
+        Image.fromarray(pixels).save(buffer, "JPEG", quality=jpeg_quality)
+    return buffer.getvalue()

@@ -1,0 +1,1 @@
+"""A name, folder or card becomes a Classifier, tuned for the device."""

@@ -1,0 +1,70 @@
+"""The device to run on, and what it does well."""
+
+import ctypes
+import os
+import platform
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from spillover.errors import SpilloverError, first_line
+
+# oneDNN keeps 1,024 compiled kernels, fewer than a deep network needs at a few batch sizes.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "8192")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "8192")
+
+
+def choose_device(name: str | torch.device | None) -> torch.device:
+    if name in (None, "auto"):
+        mps = torch.backends.mps.is_available()
+        name = "cuda" if torch.cuda.is_available() else "mps" if mps else "cpu"
+    if name == "cuda":
+        name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+    try:
+        device = torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise SpilloverError(f"Cannot use the device '{name}': {first_line(error)}") from None
+    if device.type == "cuda" and "LOCAL_RANK" in os.environ:
+        torch.cuda.set_device(device)
+    return device
+
+
+@cache
+def has_native_bf16(device: torch.device) -> bool:
+    """Emulated bf16 is slower than fp32, so it does not count."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return (
+        device.type == "cpu"
+        and torch.cpu._is_avx512_bf16_supported()
+        and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    )
+
+
+def describe_device(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    table = Path("/proc/cpuinfo")
+    lines = table.read_text().splitlines() if table.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    name = next(names, platform.processor() or platform.machine())
+    if device.type != "cpu":
+        return f"{name}, {device.type}"
+    bf16 = ", native bf16" if has_native_bf16(device) else ""
+    return f"{name}, {torch.get_num_threads()} threads{bf16}"
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+@cache
+def reuse_freed_memory() -> None:
+    """Stop glibc from returning each pass's activations to the kernel and faulting them back."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(mmap_threshold, 2**27)
+        mallopt(trim_threshold, 2**30)

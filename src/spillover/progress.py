@@ -1,0 +1,66 @@
+"""Progress bars and notices, on standard error."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TextColumn,
+    TimeRemainingColumn,
+)
+
+LOG_EVERY_SECONDS = 30
+
+# Names come from users, so nothing printed is read as markup.
+console = Console(
+    stderr=True,
+    markup=False,
+    emoji=False,
+    highlight=False,
+    quiet=os.environ.get("RANK", "0") != "0",
+)
+
+
+def say(message: str) -> None:
+    console.print(message, soft_wrap=True)
+
+
+def show_duration(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.0f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+@contextmanager
+def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
+    """Yield a function that advances a bar. A log file gets a line now and then instead."""
+    bar = Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(elapsed_when_finished=True),
+        console=console,
+        refresh_per_second=2,
+        speed_estimate_period=600,
+        redirect_stdout=False,
+    )
+    task = bar.add_task(title, total=total, completed=done)
+    logged = time.monotonic()
+
+    def advance(count: int) -> None:
+        nonlocal logged
+        bar.advance(task, count)
+        if not console.is_terminal and time.monotonic() - logged > LOG_EVERY_SECONDS:
+            logged = time.monotonic()
+            state = bar.tasks[0]
+            left = f", {show_duration(state.time_remaining)} left" if state.time_remaining else ""
+            say(f"{title}: {state.completed:.0f}/{total}{left}")
+
+    with bar:
+        yield advance

@@ -1,0 +1,1 @@
+"""One training loop. A method is only how it perturbs a batch."""

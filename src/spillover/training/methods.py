@@ -1,0 +1,121 @@
+"""How each method perturbs a batch."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from spillover.attacks import pgd
+from spillover.attacks.integrated import mig_direction
+from spillover.attacks.iteration import Batch, bounds, sign_step, unit_mean
+from spillover.models.classifier import Classifier
+from spillover.training.recipes import Method, TrainingOptions
+
+Forward = Callable[[Tensor], Tensor]
+
+FREE_STEP = 0.3
+"""Of the budget: the paper's 0.6/255 at 2/255."""
+INNER_STEPS = 7
+TRADES_BETA = 6.0
+
+
+class Standard:
+    refines_one_view = False
+    """Whether replays must see the same pixels. Otherwise each is augmented anew."""
+
+    def __init__(self, options: TrainingOptions, frozen: Classifier) -> None:
+        self.options, self.eps = options, options.eps
+        self.frozen = frozen
+        """The network being trained, seen in eval mode."""
+        self.perturbation: Tensor | None = None
+        """What persists across batches."""
+
+    def loss(self, forward: Forward, clean: Tensor, labels: Tensor, replay: int) -> Tensor:
+        return F.cross_entropy(forward(clean), labels)
+
+    def after_backward(self) -> None:
+        pass
+
+
+class Free(Standard):
+    """Eqs. 4-6 (Shafahi et al., 2019)."""
+
+    refines_one_view = True
+
+    def loss(self, forward: Forward, clean: Tensor, labels: Tensor, replay: int) -> Tensor:
+        if self.perturbation is None:
+            self.perturbation = torch.zeros_like(clean)
+        if replay == 0:
+            self.clean, self.box = clean, bounds(clean, self.eps)
+        # Eq. 4: the loop's one backward pass gives this gradient as well as the weights'.
+        self.perturbed = (clean + self.perturbation).clamp_(0, 1).requires_grad_()
+        return F.cross_entropy(forward(self.perturbed), labels)
+
+    def after_backward(self) -> None:
+        assert self.perturbed.grad is not None
+        size = self.options.step_size or FREE_STEP * self.eps
+        stepped = sign_step(self.perturbed.detach(), self.perturbed.grad, size, self.box)  # Eq. 5
+        self.perturbation = stepped.sub_(self.clean)  # Eq. 6
+
+
+class FreeIntegrated(Standard):
+    """Each replay trains one MIG step further from the clean batch than the last."""
+
+    refines_one_view = True
+
+    def loss(self, forward: Forward, clean: Tensor, labels: Tensor, replay: int) -> Tensor:
+        if replay == 0:
+            self.current, self.momentum = clean, torch.zeros_like(clean)
+        else:
+            engine = self.frozen.engine(clean.shape[1:], 0)
+            batch = Batch(self.frozen, engine, self.current, labels)
+            self.momentum += unit_mean(mig_direction(self.options.path_points)(batch))
+            size = self.options.step_size or self.eps / self.options.replays
+            self.current = sign_step(self.current, self.momentum, size, bounds(clean, self.eps))
+        return F.cross_entropy(forward(self.current), labels)
+
+
+class Madry(Standard):
+    """Madry et al., 2018."""
+
+    def loss(self, forward: Forward, clean: Tensor, labels: Tensor, replay: int) -> Tensor:
+        size, seed = self.options.step_size or self.eps / 4, int(torch.randint(2**31, ()))
+        worst = pgd(self.frozen, clean, labels, self.eps, INNER_STEPS, step_size=size, seed=seed)
+        return F.cross_entropy(forward(worst), labels)
+
+
+class Trades(Standard):
+    """Zhang et al., 2019: the clean loss, plus the divergence from the worst neighbour."""
+
+    def loss(self, forward: Forward, clean: Tensor, labels: Tensor, replay: int) -> Tensor:
+        size, box = self.options.step_size or self.eps / 4, bounds(clean, self.eps)
+        with torch.no_grad():
+            anchor = self.frozen(clean)
+        worst = torch.empty_like(clean).uniform_(-self.eps, self.eps).add_(clean).clamp_(*box)
+        for _ in range(INNER_STEPS):
+            divergence = _divergence(anchor, self.frozen(worst.requires_grad_()))
+            worst = sign_step(worst.detach(), torch.autograd.grad(divergence, worst)[0], size, box)
+        natural, perturbed = forward(torch.cat([clean, worst])).chunk(2)
+        return F.cross_entropy(natural, labels) + TRADES_BETA * _divergence(natural, perturbed)
+
+
+def _divergence(natural: Tensor, perturbed: Tensor) -> Tensor:
+    return F.kl_div(
+        perturbed.log_softmax(1), natural.log_softmax(1), reduction="batchmean", log_target=True
+    )
+
+
+METHODS: dict[Method, type[Standard]] = {
+    "standard": Standard,
+    "free": Free,
+    "free-ig": FreeIntegrated,
+    "pgd": Madry,
+    "trades": Trades,
+}
+
+
+def passes_per_update(method: Method, options: TrainingOptions) -> float:
+    """Gradient passes per image."""
+    path = options.path_points * (options.replays - 1) / options.replays
+    return 1 + {"pgd": INNER_STEPS, "trades": INNER_STEPS + 1, "free-ig": path}.get(method, 0)

@@ -1,0 +1,124 @@
+"""From an architecture, a method and data to everything that a training run needs."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from spillover.data.images import Images, load_images
+from spillover.data.listing import Listing, hold_out, spread_order
+from spillover.errors import SpilloverError
+from spillover.files import key_of
+from spillover.models.architectures import Architecture, find_architecture, kind_of
+from spillover.models.preprocessing import Preprocessing
+from spillover.training.recipes import (
+    Method,
+    Recipe,
+    TrainingOptions,
+    recipe_named,
+    resolve_recipe,
+)
+
+VERSION = 1
+TEST_SHARE = 0.2
+HELD_OUT_SHARE = 0.1
+MOST_HELD_OUT = 1000
+MOST_CLASSES = 100_000
+
+
+def training_rows(listing: Listing, seed: int) -> Any:
+    """Data without splits keeps a fifth of each class for evaluation."""
+    if listing.split is not None:
+        return np.arange(len(listing.names))
+    return hold_out(listing.labels, round(TEST_SHARE * len(listing.names)), seed)[0]
+
+
+def load_training_images(
+    listing: Listing, limit: int | None, seed: int, skip_corrupt: bool = False
+) -> Images:
+    rows = training_rows(listing, seed)
+    rows = np.sort(rows[spread_order(listing.labels[rows], seed)[:limit]])
+    return load_images(listing, rows, skip_corrupt=skip_corrupt)
+
+
+@dataclass(frozen=True)
+class Plan:
+    architecture: Architecture
+    method: Method
+    options: TrainingOptions
+    recipe: Recipe
+    images: Images
+    held_out: Images
+    outputs: int
+    image_size: int
+    """Where perturbations live. A pretrained model may enlarge such images inside itself."""
+    model_size: int
+
+    @property
+    def updates_per_epoch(self) -> int:
+        return len(self.images) // self.recipe.batch_size * self.options.replays
+
+    @property
+    def eps(self) -> float | None:
+        return None if self.method == "standard" else self.options.eps
+
+    def preprocessing(self) -> Preprocessing:
+        return Preprocessing(self.architecture.mean, self.architecture.std, self.model_size)
+
+    def network(self, pretrained: bool = True) -> nn.Module:
+        torch.manual_seed(self.options.seed)
+        pretrained = pretrained and self.options.pretrained
+        return self.architecture.build(self.outputs, self.model_size, pretrained)
+
+    def description(self) -> dict[str, Any]:
+        listing = self.images.listing
+        settings = {
+            "arch": self.architecture.source,
+            "method": self.method,
+            "training": "AT" if self.eps else "ST",
+            "outputs": self.outputs,
+            "classes": list(listing.classes) if listing.classes else None,
+            "preprocessing": self.preprocessing().settings(),
+            "options": self.options.model_dump(),
+            "recipe": asdict(self.recipe),
+            "planned_updates": self.updates_per_epoch * self.recipe.epochs,
+        }
+        content = [(part.digests.tolist(), part.labels.tolist()) for part in self.parts]
+        return settings | {
+            "key": key_of(VERSION, settings, content),
+            "images": {"trained_on": len(self.images), "held_out": len(self.held_out)},
+        }
+
+    @property
+    def parts(self) -> tuple[Images, Images]:
+        return self.images, self.held_out
+
+
+def make_plan(arch: str, method: Method, options: TrainingOptions, images: Images) -> Plan:
+    architecture, listing = find_architecture(arch), images.listing
+    outputs = len(listing.classes) if listing.classes else int(listing.labels.max()) + 1
+    if len(np.unique(images.labels)) < 2 or len(images) < 4:
+        raise SpilloverError(f"Training needs two classes and four images; see {listing.origin}.")
+    if outputs > MOST_CLASSES:
+        raise SpilloverError(f"{listing.origin} has labels past the limit of {MOST_CLASSES:,}.")
+    if method != "standard" and not options.eps:
+        raise SpilloverError(f"The method {method} needs a budget above 0.")
+    if method == "free-ig" and options.replays < 2:
+        raise SpilloverError("free-ig perturbs from its second replay on, so it needs at least 2.")
+    with torch.device("meta"):
+        is_vit = kind_of(architecture.build(outputs, architecture.size)) == "vit"
+
+    own = min(images.shared_size or (architecture.size,))
+    usual = architecture.size if options.pretrained else min(own, architecture.size)
+    model_size = options.size or recipe_named(options, is_vit).size or usual
+    image_size = min(own, model_size) if images.shared_size else model_size
+    count = max(1, min(MOST_HELD_OUT, round(HELD_OUT_SHARE * len(images))))
+    kept, held = hold_out(images.labels, count, options.seed)
+    held = held[spread_order(images.labels[held], options.seed)]
+    recipe = resolve_recipe(options, is_vit, len(kept))
+    return Plan(
+        architecture, method, options, recipe, images.take(kept), images.take(held), outputs,
+        image_size, model_size,
+    )  # fmt: skip

@@ -1,0 +1,130 @@
+"""One update of the weights: the method's loss, precision, ranks and the optimiser."""
+
+import copy
+import time
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from spillover import ranks
+from spillover.errors import SpilloverError
+from spillover.models import devices
+from spillover.models.classifier import Classifier
+from spillover.models.engine import probe_images
+from spillover.models.info import ModelInfo, Precision
+from spillover.models.outputs import unwrap
+from spillover.models.rewrite import suit_attention
+from spillover.training.loader import TrainingBatch
+from spillover.training.methods import METHODS
+from spillover.training.optimizers import make_optimizer
+from spillover.training.plan import Plan
+
+MEASURE_FROM_UPDATES = 200
+
+
+class Trainer:
+    def __init__(self, plan: Plan, network: nn.Module, device: torch.device, bf16: bool) -> None:
+        devices.reuse_freed_memory()
+        self.plan, self.device, self.bf16 = plan, device, bf16
+        self.network = network.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+        suit_attention(network, device)
+        self.frozen = Classifier(network, plan.preprocessing(), ModelInfo(plan.architecture.name))
+        self.frozen.readout((3, plan.image_size, plan.image_size))
+        self.method = METHODS[plan.method](plan.options, self.frozen)
+        self.optimizer = make_optimizer(network, plan.recipe)
+        self.parallel: nn.Module = network
+        self.updates = 0
+        self.loss_sum = torch.zeros((), device=device)
+
+    def distribute(self) -> None:
+        if ranks.count() == 1:
+            return
+        if self.plan.recipe.batch_size < 2 * ranks.count():
+            raise SpilloverError(f"{ranks.count()} ranks need a batch of two images each or more.")
+        ranks.join()
+        if self.device.type == "cuda":
+            self.parallel = nn.SyncBatchNorm.convert_sync_batchnorm(self.network)
+        self.parallel = nn.parallel.DistributedDataParallel(
+            self.parallel, find_unused_parameters=True
+        )
+
+    def _forward(self, images: Tensor) -> Tensor:
+        ready = self.frozen.preprocessing(images).contiguous(memory_format=torch.channels_last)
+        return unwrap(self.parallel(ready)).float()
+
+    def train_on(self, batch: TrainingBatch) -> None:
+        recipe, labels = self.plan.recipe, batch.labels.to(self.device, non_blocking=True)
+        # Ranks average their gradients, and their shares of a batch may differ by one image.
+        share = len(labels) * ranks.count() / recipe.batch_size
+        for replay in range(self.plan.options.replays):
+            if replay < len(batch.views):
+                pixels = batch.views[replay].to(self.device, non_blocking=True)
+                clean = pixels.permute(0, 3, 1, 2).contiguous() / 255
+            with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
+                loss = share * self.method.loss(self._forward, clean, labels, replay)
+            self.optimizer.zero_grad()
+            loss.backward()
+            self.method.after_backward()
+            if recipe.clip_norm:
+                nn.utils.clip_grad_norm_(self.network.parameters(), recipe.clip_norm)
+            for group in self.optimizer.param_groups:
+                group["lr"] = recipe.rate_at(self.updates, self.plan.updates_per_epoch)
+            self.optimizer.step()
+            self.updates += 1
+            self.loss_sum += loss.detach()
+
+    def state(self) -> dict[str, Any]:
+        """The same on every rank, and loadable by any number of ranks."""
+        own = self.method.perturbation
+        parts = ranks.gather(None if own is None else own.cpu())
+        perturbation = None
+        if own is not None:
+            perturbation = torch.empty(self.plan.recipe.batch_size, *own.shape[1:])
+            for rank, part in enumerate(parts):
+                perturbation[rank :: len(parts)] = part  # type: ignore[assignment]
+        return {
+            "weights": self.network.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "perturbation": perturbation,
+            "updates": self.updates,
+            "loss_sum": self.total_loss(),
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.network.load_state_dict(state["weights"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.updates = state["updates"]
+        self.loss_sum.fill_(state["loss_sum"])
+        if state["perturbation"] is not None:
+            own = state["perturbation"][ranks.index() :: ranks.count()]
+            self.method.perturbation = own.to(self.device)
+
+    def total_loss(self) -> float:
+        """Over this epoch's updates so far."""
+        return sum(ranks.gather(float(self.loss_sum))) / ranks.count()
+
+
+def seconds_per_image(plan: Plan, network: nn.Module, device: torch.device, bf16: bool) -> float:
+    """Of one forward and backward pass, measured on a copy."""
+    trainer = Trainer(plan, copy.deepcopy(network), device, bf16)
+    shape = (3, plan.image_size, plan.image_size)
+    count = max(2, min(plan.recipe.batch_size, trainer.frozen.engine(shape, 0).chunk))
+    images, times = probe_images(shape, count, device).requires_grad_(), []
+    for _ in range(3):
+        start = time.perf_counter()
+        with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
+            logits = trainer._forward(images)
+        logits.sum().backward()
+        devices.synchronize(device)
+        times.append(time.perf_counter() - start)
+    return min(times) / count
+
+
+def prefers_bf16(plan: Plan, network: nn.Module, device: torch.device, asked: Precision) -> bool:
+    if asked != "auto" or not devices.has_native_bf16(device):
+        return asked == "bf16"
+    if device.type == "cuda" or plan.updates_per_epoch * plan.recipe.epochs < MEASURE_FROM_UPDATES:
+        return True
+    low, full = (seconds_per_image(plan, network, device, bf16) for bf16 in (True, False))
+    return low < full

@@ -1,0 +1,70 @@
+"""Scores on held-out training images, and what they mean for the best model and for stopping."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from spillover.attacks import pgd
+from spillover.data.images import Images
+from spillover.models.classifier import Classifier
+from spillover.models.scoring import as_floats
+from spillover.training.loader import Loader
+
+ATTACKED_IMAGES = 500
+PGD_STEPS = 10
+MIN_DELTA = 0.01
+# A collapse loses over half of the best PGD accuracy, by more than this many standard errors.
+COLLAPSE_ERRORS = 3
+
+Metrics = dict[str, Any]
+
+
+def validate(model: Classifier, held_out: Images, loader: Loader, eps: float | None) -> Metrics:
+    chunk = model.engine((3, *loader.size), 0).chunk
+    labels = torch.from_numpy(held_out.labels).to(model.device)
+    loss, right, robust = 0.0, 0, []
+    for start in range(0, len(held_out), chunk):
+        rows = range(start, min(len(held_out), start + chunk))
+        pixels = torch.from_numpy(held_out.read(rows, loader.size, loader.resize))
+        images, truth = as_floats(pixels.to(model.device).permute(0, 3, 1, 2)), labels[rows]
+        with torch.no_grad():
+            logits = model(images)
+        loss += float(F.cross_entropy(logits, truth, reduction="sum"))
+        right += int((logits.argmax(1) == truth).sum())
+        if eps is not None and start < ATTACKED_IMAGES and math.isfinite(loss):
+            attacked = pgd(model, images, truth, eps, PGD_STEPS)
+            robust += (model.predict(attacked) == truth).tolist()
+    return {
+        "held_out_loss": loss / len(held_out),
+        "held_out_accuracy": 100 * right / len(held_out),
+        "held_out_pgd_accuracy": 100 * sum(robust) / len(robust) if robust else None,
+    }
+
+
+def collapsed(history: Sequence[Metrics], held_out: int) -> bool:
+    """Catastrophic overfitting: the model has learnt to beat its own training attack only."""
+    *earlier, latest = (row["held_out_pgd_accuracy"] for row in history)
+    if latest is None or not earlier:
+        return False
+    best = max(earlier)
+    variance = (best * (100 - best) + latest * (100 - latest)) / min(held_out, ATTACKED_IMAGES)
+    return bool(latest < best / 2 and best - latest > COLLAPSE_ERRORS * math.sqrt(variance))
+
+
+def best_epoch(history: Sequence[Metrics], by_loss: bool) -> int:
+    """By clean loss where early stopping watches it; else by clean plus PGD accuracy."""
+    best = 0
+    for index, row in enumerate(history):
+        if by_loss:
+            better = row["held_out_loss"] < history[best]["held_out_loss"] - MIN_DELTA
+        else:
+            better = _accuracy(row) >= _accuracy(history[best])
+        best = index if better else best
+    return best
+
+
+def _accuracy(row: Metrics) -> float:
+    return float(row["held_out_accuracy"] + (row["held_out_pgd_accuracy"] or 0))
