@@ -1,33 +1,358 @@
+"""The command line: arguments become one Study. Heavy imports wait until a command runs."""
+
+import errno
+import os
+import sys
 from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer import Argument, Option
 
-app = typer.Typer()
+import spillover
+from spillover.errors import SpilloverError
+
+if TYPE_CHECKING:
+    from spillover.report.results import Results
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+MODEL = "A timm name, a name from `spillover models`, a trained folder or a card."
+DATA = "Class folders, images with a CSV, Parquet, .npz, or a torchvision download."
+Models = Annotated[list[str], Argument(metavar="MODEL...", help=MODEL)]
+OneModel = Annotated[str, Argument(metavar="MODEL", help=MODEL)]
+Data = Annotated[str, Option(metavar="PATH", help=DATA)]
+MaybeData = Annotated[str | None, Option(metavar="PATH", help=DATA)]
+Out = Annotated[Path, Option(metavar="DIR", help="Where to write. The same command resumes it.")]
+Attacks = Annotated[
+    list[str] | None,
+    Option(metavar="NAME", help="Such as pgd, mig,path_points=8 or module:function. Repeats."),
+]
+Budgets = Annotated[list[str] | None, Option(metavar="E", help="A budget, as 16/255. Repeats.")]
+Steps = Annotated[int | None, Option(help="Steps of each attack that takes them.")]
+Limit = Annotated[int | None, Option(help="A seeded sample of images, spread over the classes.")]
+Size = Annotated[int | None, Option(metavar="PIXELS", help="The side of the images.")]
+Resize = Annotated[str | None, Option(metavar="crop|squash", help="How images reach that size.")]
+Seed = Annotated[int | None, Option(help="Default 0.")]
+Device = Annotated[str | None, Option(help="cpu, cuda, cuda:1 or mps. Default: the best here.")]
+Precision = Annotated[str | None, Option(metavar="auto|fp32|bf16", help="fp32 is the plain path.")]
+Floats = Annotated[bool, Option("--floats", help="Score examples without rounding to 8 bits.")]
+SkipCorrupt = Annotated[bool, Option("--skip-corrupt", help="Skip and list unreadable images.")]
+AllowChance = Annotated[bool, Option("--allow-chance", help="Go on when labels look wrong.")]
+ClassOrder = Annotated[
+    str | None, Option(metavar="text|numeric|caseless", help="How the model sorts class names.")
+]
+
+
+def _keywords(arguments: dict[str, Any], **renamed: str) -> dict[str, Any]:
+    """A command's flags as the Python function's keywords; unset ones keep its defaults."""
+    renamed |= {"attack": "attacks"}
+    given = {k: v for k, v in arguments.items() if v is not None and v is not False}
+    return {renamed.get(name, name): value for name, value in given.items()}
+
+
+def _is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def _show(results: "Results", as_json: bool = False) -> None:
+    from spillover.report.terminal import print_results
+
+    card = results.scorecard
+    if _is_first_rank():
+        print(card.to_json()) if as_json and card else print_results(results)
+    if card and not card.passed:
+        raise typer.Exit(1)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"spillover {spillover.__version__}")
+        raise typer.Exit
 
 
 @app.callback()
-def _spillover() -> None:
+def _spillover(
+    version: Annotated[bool, Option("--version", callback=_print_version, is_eager=True)] = False,
+) -> None:
     """Measure what an image classifier resists, and what it lets others attack."""
 
 
 @app.command()
-def train(
-    arch: str,
-    data: str = typer.Option(),
-    out: Path = typer.Option(),
-    method: str = "standard",
-    epochs: int | None = None,
-) -> None:
-    from spillover.data.sources import open_data
-    from spillover.models.devices import choose_device
-    from spillover.training import loop
-    from spillover.training.plan import load_training_images, make_plan
-    from spillover.training.recipes import TrainingOptions
+def demo(out: Out = Path("runs/demo"), device: Device = None, precision: Precision = None) -> None:
+    """The whole study in small: train six digit models, attack them, report."""
+    overrides = _keywords({"device": device, "precision": precision})
+    _show(spillover.Study.from_file("demo", overrides).run(out))
 
-    images = load_training_images(open_data(data, "train"), None, 0)
-    plan = make_plan(arch, method, TrainingOptions(epochs=epochs), images)
-    loop.train(plan, out, choose_device(None))
+
+@app.command()
+def run(
+    study: Annotated[str, Argument(metavar="STUDY.toml|PRESET")],
+    out: Annotated[Path | None, Option(metavar="DIR", help="Where to write.")] = None,
+    data: MaybeData = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the jobs and their cost.")] = False,
+    override: Annotated[
+        list[str] | None,
+        Option("--set", metavar="KEY=VALUE", help="Such as training.epochs=1. Repeats."),
+    ] = None,
+    steps: Steps = None,
+    limit: Limit = None,
+    size: Size = None,
+    seed: Seed = None,
+    device: Device = None,
+    precision: Precision = None,
+    floats: Floats = False,
+    skip_corrupt: SkipCorrupt = False,
+    allow_chance: AllowChance = False,
+    class_order: ClassOrder = None,
+) -> None:
+    """Run a study file, or a preset.
+
+    Presets: cifar10, demo, paper, paper-benchmark, paper-full, public.
+    """
+    overrides = _keywords(locals())
+    from spillover.report.terminal import print_estimate
+    from spillover.study.config import parse_value
+
+    for own in ("study", "out", "dry_run", "override"):
+        overrides.pop(own, None)
+    for setting in override or ():
+        key, equals, value = setting.partition("=")
+        if not equals:
+            raise SpilloverError(f"--set takes KEY=VALUE, not '{setting}'.")
+        overrides[key.strip()] = parse_value(value.strip())
+    if dry_run:
+        print_estimate(spillover.Study.from_file(study, overrides).estimate())
+    elif out is None:
+        raise SpilloverError("Give --out, or --dry-run.")
+    else:
+        _show(spillover.Study.from_file(study, overrides).run(out))
+
+
+@app.command()
+def transfer(
+    target: Annotated[list[str], Option(metavar="MODEL", help=f"{MODEL} Repeats.")],
+    out: Out,
+    data: MaybeData = None,
+    surrogate: Annotated[
+        list[str] | None, Option(metavar="MODEL", help="Repeats. A+B is an ensemble.")
+    ] = None,
+    examples: Annotated[
+        list[str] | None, Option(metavar="PATH", help="A set crafted elsewhere. Repeats.")
+    ] = None,
+    lossy: Annotated[bool, Option("--lossy", help="JPEG examples may pass their budget.")] = False,
+    attack: Attacks = None,
+    eps: Budgets = None,
+    steps: Steps = None,
+    limit: Limit = None,
+    size: Size = None,
+    resize: Resize = None,
+    seed: Seed = None,
+    device: Device = None,
+    precision: Precision = None,
+    floats: Floats = False,
+    skip_corrupt: SkipCorrupt = False,
+    allow_chance: AllowChance = False,
+    class_order: ClassOrder = None,
+) -> None:
+    """Craft on each surrogate and score on each target.
+
+    The default is mig-fast at 16/255.
+    """
+    keywords = _keywords(locals(), surrogate="surrogates", target="targets")
+    keywords.pop("lossy", None)
+    if examples:
+        if eps and len(eps) > 1 and not surrogate:
+            raise SpilloverError("Examples have one --eps. A study file can give each set its own.")
+        budget = eps[0] if eps and not surrogate else None
+        keywords["examples"] = [{"path": path, "eps": budget, "lossy": lossy} for path in examples]
+    _show(spillover.transfer(**keywords))
+
+
+@app.command()
+def robustness(
+    models: Models,
+    data: Data,
+    out: Out,
+    attack: Attacks = None,
+    eps: Budgets = None,
+    steps: Steps = None,
+    limit: Limit = None,
+    size: Size = None,
+    resize: Resize = None,
+    seed: Seed = None,
+    device: Device = None,
+    precision: Precision = None,
+    floats: Floats = False,
+    skip_corrupt: SkipCorrupt = False,
+    allow_chance: AllowChance = False,
+    class_order: ClassOrder = None,
+) -> None:
+    """White-box accuracy, clean and under attack.
+
+    The default is pgd at 1/255 to 5/255.
+    """
+    keywords = _keywords(locals())
+    _show(spillover.robustness(**keywords))
+
+
+@app.command()
+def craft(
+    model: OneModel,
+    data: Data,
+    out: Out,
+    attack: Attacks = None,
+    eps: Budgets = None,
+    steps: Steps = None,
+    limit: Limit = None,
+    size: Size = None,
+    resize: Resize = None,
+    seed: Seed = None,
+    device: Device = None,
+    precision: Precision = None,
+    skip_corrupt: SkipCorrupt = False,
+    allow_chance: AllowChance = False,
+    class_order: ClassOrder = None,
+) -> None:
+    """Write examples as PNG, with labels and a manifest.
+
+    The default is mig-fast at 16/255.
+    """
+    keywords = _keywords(locals())
+    _show(spillover.craft(**keywords))
+
+
+@app.command()
+def train(
+    arch: Annotated[str, Argument(help="A timm name, or a name from `spillover models`.")],
+    data: Data,
+    out: Out,
+    method: Annotated[str, Option(metavar="standard|free|pgd|trades|free-ig")] = "standard",
+    recipe: Annotated[str | None, Option(metavar="quick|fine-tune|paper-cnn|paper-vit")] = None,
+    pretrained: Annotated[bool, Option("--pretrained", help="Fine-tune public weights.")] = False,
+    epochs: Annotated[int | None, Option(help="Passes over the data.")] = None,
+    replays: Annotated[int | None, Option(help="Updates on each batch. Default 4.")] = None,
+    eps: Annotated[str | None, Option(metavar="E", help="Default 2/255.")] = None,
+    step_size: Annotated[str | None, Option(metavar="E", help="Of the perturbation.")] = None,
+    path_points: Annotated[int | None, Option(help="For free-ig. Default 16.")] = None,
+    batch_size: Annotated[int | None, Option(help="Over all ranks.")] = None,
+    learning_rate: float | None = None,
+    patience: Annotated[int | None, Option(help="Epochs without a lower held-out loss.")] = None,
+    stop_at_accuracy: Annotated[float | None, Option(help="Held-out, in percent.")] = None,
+    no_flip: Annotated[bool, Option("--no-flip", help="For digits and text.")] = False,
+    limit: Limit = None,
+    size: Size = None,
+    seed: Seed = None,
+    device: Device = None,
+    precision: Precision = None,
+    skip_corrupt: SkipCorrupt = False,
+) -> None:
+    """Train a model. Its folder is a MODEL for the other commands."""
+    keywords = _keywords(locals())
+    keywords["flip"] = not keywords.pop("no_flip", False)
+    folder = spillover.train(**keywords)
+    if _is_first_rank():
+        from spillover.models.trained_format import read_description
+        from spillover.report.page import training_finding
+
+        print(*training_finding(read_description(folder)), f"Model: {folder}", sep="\n")
+
+
+@app.command()
+def audit(
+    model: OneModel,
+    data: Data,
+    out: Out,
+    panel: Annotated[list[str] | None, Option(metavar="MODEL", help="Repeats.")] = None,
+    train_panel: Annotated[
+        bool, Option("--train-panel", help="Fine-tune ST and AT twins on part of the data.")
+    ] = False,
+    backbone: Annotated[
+        list[str] | None, Option(metavar="ARCH", help="What --train-panel fine-tunes. Repeats.")
+    ] = None,
+    min_resistance: Annotated[
+        float | None, Option(metavar="PERCENT", help="Exit 1 if the worst case is lower.")
+    ] = None,
+    max_propensity: Annotated[
+        float | None, Option(metavar="PERCENT", help="Exit 1 if the mean success rate is higher.")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print the scorecard as JSON.")] = False,
+    attack: Attacks = None,
+    eps: Budgets = None,
+    steps: Steps = None,
+    limit: Limit = None,
+    size: Size = None,
+    resize: Resize = None,
+    seed: Seed = None,
+    device: Device = None,
+    precision: Precision = None,
+    skip_corrupt: SkipCorrupt = False,
+    allow_chance: AllowChance = False,
+    class_order: ClassOrder = None,
+) -> None:
+    """What one model resists, and what it lets others attack."""
+    keywords = _keywords(locals())
+    keywords.pop("as_json", None)
+    keywords["train_panel"] = keywords.pop("backbone", train_panel)
+    _show(spillover.audit(**keywords), as_json)
+
+
+@app.command()
+def explain(
+    models: Models,
+    data: Data,
+    out: Out,
+    path_points: Annotated[int | None, Option(help="Default 20.")] = None,
+    limit: Limit = None,
+    size: Size = None,
+    resize: Resize = None,
+    seed: Seed = None,
+    device: Device = None,
+    precision: Precision = None,
+    skip_corrupt: SkipCorrupt = False,
+    allow_chance: AllowChance = False,
+    class_order: ClassOrder = None,
+) -> None:
+    """Integrated-gradient maps, and how alike the models are."""
+    keywords = _keywords(locals())
+    _show(spillover.explain(**keywords))
+
+
+@app.command()
+def report(folder: Annotated[Path, Argument(metavar="DIR")]) -> None:
+    """Rebuild a run's report, without loading a model."""
+    from spillover.report.page import rebuild_report
+
+    print(f"Report: {rebuild_report(folder)}")
+
+
+@app.command()
+def models() -> None:
+    """List the architectures and models that have a name here."""
+    from spillover.models.catalogue import catalogue
+    from spillover.report.formats import show
+    from spillover.report.terminal import print_table
+
+    shown = catalogue().astype(object).map(lambda value: show(value, 2))
+    print_table(shown, caption="Any timm name works too, and transformers:OWNER/MODEL.")
 
 
 def main() -> None:
-    app()
+    try:
+        app()
+    except SpilloverError as error:
+        _fail(str(error))
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        advice = " Finished work is kept: free some space and run the same command again."
+        _fail(f"{error}.{advice * full}")
+
+
+def _fail(message: str) -> None:
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(2)

@@ -38,7 +38,7 @@ def show_duration(seconds: float) -> str:
 
 
 @contextmanager
-def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
+def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[float], None]]:
     """Yield a function that advances a bar. A log file gets a line now and then instead."""
     bar = Progress(
         TextColumn("{task.description}", markup=False),
@@ -53,7 +53,7 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[int], 
     task = bar.add_task(title, total=total, completed=done)
     logged = time.monotonic()
 
-    def advance(count: int) -> None:
+    def advance(count: float) -> None:
         nonlocal logged
         bar.advance(task, count)
         if not console.is_terminal and time.monotonic() - logged > LOG_EVERY_SECONDS:
@@ -64,3 +64,4 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[int], 
 
     with bar:
         yield advance
+        bar.update(task, completed=round(bar.tasks[0].completed))

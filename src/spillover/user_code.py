@@ -19,12 +19,16 @@ _INSTALLED = [
 ]
 
 
-def import_function(reference: str, beside: Path | None = None) -> Callable[..., Any]:
-    """Look in `beside`, the working folder and the installed packages."""
+def look_in(folder: Path) -> None:
+    """Let modules be imported from beside a card or a study file."""
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+
+
+def import_function(reference: str) -> Callable[..., Any]:
     module, _, name = reference.partition(":")
-    for folder in (Path.cwd(), beside):
-        if folder is not None and str(folder) not in sys.path:
-            sys.path.insert(0, str(folder))
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
     importlib.invalidate_caches()
     try:
         function: Any = reduce(getattr, name.split("."), importlib.import_module(module))

@@ -92,7 +92,7 @@ class Batch:
         total = torch.empty_like(images) if views.count == 1 else torch.zeros_like(images)
         log_scale = images.new_full((len(images),), -math.inf)
         for chunk, (odds, gradient, wrong) in self.engine.in_chunks(len(pairs), one_chunk):
-            self.model.passes += len(odds)
+            self.model.count_passes(len(odds))
             odds = odds.to(images.dtype)
             if views.count == 1:
                 total[chunk], log_scale[chunk] = gradient, objective(odds)

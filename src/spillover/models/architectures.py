@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import timm
+import torch
 from torch import nn
 
 from spillover.errors import SpilloverError, first_line, nearest
@@ -33,6 +34,14 @@ class Architecture:
     def source(self) -> str:
         """A name that finds this architecture, with these weights, again."""
         return self.name if self.name in zoo.PAPER else self.timm_name or self.name
+
+    def outline(self, classes: int, size: int | None = None) -> nn.Module:
+        """The layers and their shapes, with no memory behind them."""
+        with torch.device("meta"):
+            return self.build(classes, size or self.size)
+
+    def is_vit(self) -> bool:
+        return kind_of(self.outline(2)) == "vit"
 
     def build(
         self, classes: int | None, size: int, pretrained: bool = False, channels: int = 3

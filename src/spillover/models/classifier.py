@@ -55,6 +55,7 @@ class Classifier(nn.Module):
         self.info = info or ModelInfo(type(network).__name__)
         self.precision = precision
         self.passes = 0
+        self.on_passes: Callable[[int], None] | None = None
         self._may_have_background = may_have_background
         self._readout: Readout | None = None
         self._forget_copies()
@@ -117,11 +118,13 @@ class Classifier(nn.Module):
         if images.requires_grad and torch.is_grad_enabled():
             # On the input, so that a loss on hidden features is counted too.
             images = images.view_as(images)
-            images.register_hook(self._count)
+            images.register_hook(lambda gradient: self.count_passes(len(gradient)))
         return self._plain(images)
 
-    def _count(self, gradient: Tensor) -> None:
-        self.passes += len(gradient)
+    def count_passes(self, count: int) -> None:
+        self.passes += count
+        if self.on_passes:
+            self.on_passes(count)
 
     def forward_for(self, tuning: Tuning) -> Forward:
         if not tuning.rewritten:
@@ -150,6 +153,11 @@ class Classifier(nn.Module):
                 self._forget_copies()
             self._checksum = checksum
         return self._tuner.engine(self, tuple(shape), passes)
+
+    def tuning_for(self, shape: Shape, passes: float) -> Tuning:
+        """For this job alone, whatever ran before it."""
+        self.readout(shape)
+        return self._tuner.choose(self, tuple(shape), passes).tuning
 
     def pin(self, shape: Shape, tuning: Tuning) -> None:
         """Use a run's recorded tuning from now on."""

@@ -67,9 +67,7 @@ class Engine:
             return self._forward(torch.cat([images, filler]))[:-spare]
         return self._forward(images)
 
-    def gradient(
-        self, points: Tensor, labels: Tensor, warp: Forward | None = None
-    ) -> Pass:
+    def gradient(self, points: Tensor, labels: Tensor, warp: Forward | None = None) -> Pass:
         with torch.enable_grad():
             points = points.detach().requires_grad_()
             logits = self.logits(warp(points) if warp else points)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from spillover.models.engine import Engine
@@ -54,7 +55,12 @@ class Scorer:
 
 
 def as_floats(images: Tensor) -> Tensor:
-    return images.contiguous() / 255 if images.dtype == torch.uint8 else images
+    return images.contiguous() / 255 if images.dtype == torch.uint8 else images.contiguous()
+
+
+def to_tensor(pixels: NDArray[Any]) -> Tensor:
+    """N x H x W x 3 pixels as NCHW, in the same type."""
+    return torch.from_numpy(pixels).permute(0, 3, 1, 2)
 
 
 def _logits(engine: Engine, images: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -32,25 +33,27 @@ def cache_folder() -> Path:
 
 
 class Tuner:
-    """A model's engines, by image shape. They improve as the work asked of the model adds up."""
+    """A model's engines. Unless one is pinned, they improve as the work asked for adds up."""
 
     def __init__(self) -> None:
-        self._engines: dict[Shape, tuple[float, Engine]] = {}
-        self._work = 0.0
+        self._chosen: dict[tuple[Shape, int], Engine] = {}
+        self._pinned: dict[Shape, Engine] = {}
+        self._passes: dict[Shape, float] = {}
+
+    def choose(self, model: "Classifier", shape: Shape, passes: float) -> Engine:
+        work = passes * _pixels(model, shape) / UNIT_PIXELS
+        reached = (bar for bar in (COMPILE_FROM, MEASURE_FROM, REWRITE_FROM) if work >= bar)
+        stage = next(reached, REWRITE_FROM if model.precision == "bf16" else 0)
+        if (shape, stage) not in self._chosen:
+            self._chosen[shape, stage] = _choose(model, shape, stage)
+        return self._chosen[shape, stage]
 
     def pin(self, model: "Classifier", shape: Shape, tuning: Tuning) -> None:
-        self._engines[shape] = float("inf"), _engine(model, tuning)
+        self._pinned[shape] = _engine(model, tuning)
 
     def engine(self, model: "Classifier", shape: Shape, passes: float) -> Engine:
-        self._work += passes * _pixels(model, shape) / UNIT_PIXELS
-        reached = (bar for bar in (COMPILE_FROM, MEASURE_FROM, REWRITE_FROM) if self._work >= bar)
-        stage = next(reached, REWRITE_FROM if model.precision == "bf16" else 0)
-        if shape not in self._engines or self._engines[shape][0] < stage:
-            self._engines[shape] = stage, _choose(model, shape, stage)
-        return self._engines[shape][1]
-
-    def unpin(self) -> None:
-        self._engines = {shape: e for shape, e in self._engines.items() if e[0] != float("inf")}
+        self._passes[shape] = self._passes.get(shape, 0) + passes
+        return self._pinned.get(shape) or self.choose(model, shape, self._passes[shape])
 
 
 def _pixels(model: "Classifier", shape: Shape) -> int:
@@ -76,9 +79,10 @@ def _choose(model: "Classifier", shape: Shape, stage: float) -> Engine:
     if model.precision == "auto" and not devices.has_native_bf16(model.device):
         del candidates[0]
     measured = False
-    with suppress(OSError, ValueError, TypeError):
-        candidates.insert(0, Tuning(**json.loads(cached.read_bytes())))
-        measured = True
+    if stage >= MEASURE_FROM:
+        with suppress(OSError, ValueError, TypeError):
+            candidates.insert(0, Tuning(**json.loads(cached.read_bytes())))
+            measured = True
     # Trust depends on the weights, so it is never cached.
     trusted = filter(None, (_trusted(model, shape, tuning, plain) for tuning in candidates))
     best = next(trusted, plain)
@@ -119,16 +123,25 @@ def _trusted(model: "Classifier", shape: Shape, tuning: Tuning, plain: Engine) -
     return engine if close and aligned > (0.8 if low else 0.99) else None
 
 
-def seconds_per_pass(engine: Engine, shape: Shape, device: torch.device) -> float:
-    probe = probe_images(shape, engine.chunk, device)
-    labels = torch.zeros(len(probe), dtype=torch.long, device=device)
+def best_seconds(work: Callable[[], object], device: torch.device) -> float:
+    """The quickest of three runs; the first also warms up."""
     times = []
     for _ in range(3):
         start = time.perf_counter()
-        list(engine.in_chunks(len(probe), lambda rows: engine.gradient(probe[rows], labels[rows])))
+        work()
         devices.synchronize(device)
         times.append(time.perf_counter() - start)
-    return min(times) / len(probe)
+    return min(times)
+
+
+def seconds_per_pass(engine: Engine, shape: Shape, device: torch.device) -> float:
+    probe = probe_images(shape, engine.chunk, device)
+    labels = torch.zeros(len(probe), dtype=torch.long, device=device)
+
+    def one_chunk() -> None:
+        list(engine.in_chunks(len(probe), lambda rows: engine.gradient(probe[rows], labels[rows])))
+
+    return best_seconds(one_chunk, device) / len(probe)
 
 
 def _fastest(model: "Classifier", shape: Shape, rivals: list[Engine]) -> Engine:

@@ -89,7 +89,10 @@ def _shifted(pixels: Pixels, draws: Pixels) -> list[Pixels]:
 
 def _inception_crop(image: Image.Image, size: tuple[int, int], draw: Pixels) -> Pixels:
     """8% to 100% of the area, at an aspect ratio from 3/4 to 4/3."""
-    area, aspect = image.width * image.height * (0.08 + 0.92 * draw[2]), (4 / 3) ** (2 * draw[3] - 1)
+    area, aspect = (
+        image.width * image.height * (0.08 + 0.92 * draw[2]),
+        (4 / 3) ** (2 * draw[3] - 1),
+    )
     width = min(image.width, math.sqrt(area * aspect))
     height = min(image.height, math.sqrt(area / aspect))
     left, top = draw[0] * (image.width - width), draw[1] * (image.height - height)

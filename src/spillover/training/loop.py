@@ -13,10 +13,11 @@ import torch
 
 from spillover import __version__, ranks
 from spillover.errors import SpilloverError
-from spillover.files import key_of, owning, write_atomically, write_json
-from spillover.models import trained
+from spillover.files import key_of, write_atomically, write_json
+from spillover.models import trained, trained_format
 from spillover.models.devices import describe_device
 from spillover.models.info import Precision
+from spillover.models.trained_format import CHECKPOINT, METRICS, SPLIT
 from spillover.progress import progress, say
 from spillover.training import validation
 from spillover.training.loader import Loader
@@ -24,8 +25,6 @@ from spillover.training.plan import Plan
 from spillover.training.trainer import Trainer, prefers_bf16
 from spillover.training.validation import Metrics
 
-CHECKPOINT = "checkpoint.pt"
-METRICS = "metrics.csv"
 CHECKPOINT_SECONDS = 60
 LOOK_EVERY_BATCHES = 10
 
@@ -33,8 +32,7 @@ LOOK_EVERY_BATCHES = 10
 def train(plan: Plan, out: Path, device: torch.device, precision: Precision = "auto") -> None:
     """Train into `out`, resume there, or do nothing if it is finished."""
     with ExitStack() as stack, torch.random.fork_rng([]):
-        owner = owning(out, trained.DESCRIPTION, "a trained model")
-        ranks.on_first(lambda: stack.enter_context(owner))
+        ranks.on_first(lambda: stack.enter_context(trained_format.owned(out)))
         record = ranks.on_first(lambda: _open_folder(plan, out, device, precision))
         if not record["finished"]:
             trainer = Trainer(plan, plan.network(), device, record["dtype"] == "bf16")
@@ -46,32 +44,36 @@ def _open_folder(
     plan: Plan, out: Path, device: torch.device, precision: Precision
 ) -> dict[str, Any]:
     wanted = plan.description() | {"precision": precision}
-    if (out / trained.DESCRIPTION).exists():
-        record = trained.read_description(out)
+    if (out / trained_format.DESCRIPTION).exists():
+        record = trained_format.read_description(out)
         changed = [name for name in ("arch", "method", "precision") if record[name] != wanted[name]]
-        changed += [k for k, value in wanted["options"].items() if record["options"].get(k) != value]
+        changed += [
+            k for k, value in wanted["options"].items() if record["options"].get(k) != value
+        ]
         if not changed and record["key"] == wanted["key"]:
             return record
-        if (out / CHECKPOINT).exists() or (out / trained.BEST).exists():
+        if (out / CHECKPOINT).exists() or (out / trained_format.BEST).exists():
             raise SpilloverError(
                 f"{out} holds a model trained with other {', '.join(changed) or 'images'}. "
                 "It was left as it is: choose another folder."
             )
     record = wanted | {
-        "format": trained.FORMAT,
+        "format": trained_format.FORMAT,
         "finished": False,
-        "seen": trained.SEEN,
-        "dtype": "bf16" if prefers_bf16(plan, plan.network(), device, precision) else "fp32",
+        "seen": trained_format.SEEN,
+        "dtype": "bf16" if prefers_bf16(plan, device, precision) else "fp32",
         "hardware": describe_device(device),
         "versions": {"spillover": __version__, "torch": str(torch.__version__)},
     }
-    write_json(out / trained.DESCRIPTION, record)
-    trained.write_seen(out / trained.SEEN, np.concatenate([part.digests for part in plan.parts]))
+    write_json(out / trained_format.DESCRIPTION, record)
+    trained.write_seen(
+        out / trained_format.SEEN, np.concatenate([part.digests for part in plan.parts])
+    )
     if plan.images.listing.split is None:
         roles = dict.fromkeys(plan.images.listing.names, "test")
         roles |= dict.fromkeys(plan.images.names, "train")
         roles |= dict.fromkeys(plan.held_out.names, "held-out")
-        write_json(out / "split.json", roles)
+        write_json(out / SPLIT, roles)
     return record
 
 
@@ -160,9 +162,9 @@ class _Run:
     def _write_epoch(self, is_best: bool) -> None:
         weights = self.trainer.network.state_dict()
         if is_best:
-            trained.write_weights(self.out / trained.BEST, weights)
+            trained.write_weights(self.out / trained_format.BEST, weights)
         if math.isfinite(self.history[-1]["held_out_loss"]):
-            trained.write_weights(self.out / trained.LAST, weights)
+            trained.write_weights(self.out / trained_format.LAST, weights)
         write_atomically(self.out / METRICS, pd.DataFrame(self.history).to_csv(index=False))
 
     def _save(self) -> None:
@@ -188,12 +190,13 @@ class _Run:
         finite = [row for row in self.history if math.isfinite(row["held_out_loss"])]
         outcome = {"updates": self.trainer.updates, "stopped": stopped, "best": sound[-1]}
         final = self.record | outcome | {"history": finite, "finished": True}
-        write_json(self.out / trained.DESCRIPTION, final)
+        write_json(self.out / trained_format.DESCRIPTION, final)
 
 
 def _epoch_line(row: Metrics, epochs: int) -> str:
     robust = row["held_out_pgd_accuracy"]
     return (
         f"epoch {row['epoch']}/{epochs}: loss {row['train_loss']:.3f}, held-out accuracy "
-        f"{row['held_out_accuracy']:.1f}%" + ("" if robust is None else f", {robust:.1f}% under PGD")
+        f"{row['held_out_accuracy']:.1f}%"
+        + ("" if robust is None else f", {robust:.1f}% under PGD")
     )

@@ -11,7 +11,7 @@ from spillover.data.images import Images, load_images
 from spillover.data.listing import Listing, hold_out, spread_order
 from spillover.errors import SpilloverError
 from spillover.files import key_of
-from spillover.models.architectures import Architecture, find_architecture, kind_of
+from spillover.models.architectures import Architecture, find_architecture
 from spillover.models.preprocessing import Preprocessing
 from spillover.training.recipes import (
     Method,
@@ -67,10 +67,9 @@ class Plan:
     def preprocessing(self) -> Preprocessing:
         return Preprocessing(self.architecture.mean, self.architecture.std, self.model_size)
 
-    def network(self, pretrained: bool = True) -> nn.Module:
+    def network(self) -> nn.Module:
         torch.manual_seed(self.options.seed)
-        pretrained = pretrained and self.options.pretrained
-        return self.architecture.build(self.outputs, self.model_size, pretrained)
+        return self.architecture.build(self.outputs, self.model_size, self.options.pretrained)
 
     def description(self) -> dict[str, Any]:
         listing = self.images.listing
@@ -96,9 +95,29 @@ class Plan:
         return self.images, self.held_out
 
 
-def make_plan(arch: str, method: Method, options: TrainingOptions, images: Images) -> Plan:
+def training_sizes(
+    architecture: Architecture, options: TrainingOptions, shared: tuple[int, int] | None
+) -> tuple[int, int]:
+    """Of the images and of the model. Small images keep their size."""
+    own = min(shared or (architecture.size,))
+    usual = architecture.size if options.pretrained else min(own, architecture.size)
+    model_size = options.size or recipe_named(options, is_vit=False).size or usual
+    return min(own, model_size) if shared else model_size, model_size
+
+
+def held_out_count(images: int) -> int:
+    return max(1, min(MOST_HELD_OUT, round(HELD_OUT_SHARE * images)))
+
+
+def count_outputs(listing: Listing) -> int:
+    return len(listing.classes) if listing.classes else int(listing.labels.max()) + 1
+
+
+def make_plan(
+    arch: str, method: Method, options: TrainingOptions, images: Images, outputs: int | None = None
+) -> Plan:
     architecture, listing = find_architecture(arch), images.listing
-    outputs = len(listing.classes) if listing.classes else int(listing.labels.max()) + 1
+    outputs = outputs or count_outputs(listing)
     if len(np.unique(images.labels)) < 2 or len(images) < 4:
         raise SpilloverError(f"Training needs two classes and four images; see {listing.origin}.")
     if outputs > MOST_CLASSES:
@@ -107,15 +126,9 @@ def make_plan(arch: str, method: Method, options: TrainingOptions, images: Image
         raise SpilloverError(f"The method {method} needs a budget above 0.")
     if method == "free-ig" and options.replays < 2:
         raise SpilloverError("free-ig perturbs from its second replay on, so it needs at least 2.")
-    with torch.device("meta"):
-        is_vit = kind_of(architecture.build(outputs, architecture.size)) == "vit"
-
-    own = min(images.shared_size or (architecture.size,))
-    usual = architecture.size if options.pretrained else min(own, architecture.size)
-    model_size = options.size or recipe_named(options, is_vit).size or usual
-    image_size = min(own, model_size) if images.shared_size else model_size
-    count = max(1, min(MOST_HELD_OUT, round(HELD_OUT_SHARE * len(images))))
-    kept, held = hold_out(images.labels, count, options.seed)
+    is_vit = architecture.is_vit()
+    image_size, model_size = training_sizes(architecture, options, images.shared_size)
+    kept, held = hold_out(images.labels, held_out_count(len(images)), options.seed)
     held = held[spread_order(images.labels[held], options.seed)]
     recipe = resolve_recipe(options, is_vit, len(kept))
     return Plan(

@@ -1,7 +1,6 @@
 """One update of the weights: the method's loss, precision, ranks and the optimiser."""
 
 import copy
-import time
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from spillover.models.engine import probe_images
 from spillover.models.info import ModelInfo, Precision
 from spillover.models.outputs import unwrap
 from spillover.models.rewrite import suit_attention
+from spillover.models.tuning import best_seconds
 from spillover.training.loader import TrainingBatch
 from spillover.training.methods import METHODS
 from spillover.training.optimizers import make_optimizer
@@ -25,10 +25,8 @@ MEASURE_FROM_UPDATES = 200
 
 class Trainer:
     def __init__(self, plan: Plan, network: nn.Module, device: torch.device, bf16: bool) -> None:
-        devices.reuse_freed_memory()
         self.plan, self.device, self.bf16 = plan, device, bf16
-        self.network = network.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
-        suit_attention(network, device)
+        self.network = _placed(network, device)
         self.frozen = Classifier(network, plan.preprocessing(), ModelInfo(plan.architecture.name))
         self.frozen.readout((3, plan.image_size, plan.image_size))
         self.method = METHODS[plan.method](plan.options, self.frozen)
@@ -105,26 +103,42 @@ class Trainer:
         return sum(ranks.gather(float(self.loss_sum))) / ranks.count()
 
 
-def seconds_per_image(plan: Plan, network: nn.Module, device: torch.device, bf16: bool) -> float:
+def seconds_per_image(
+    network: nn.Module, size: int, count: int, device: torch.device, bf16: bool
+) -> float:
     """Of one forward and backward pass, measured on a copy."""
-    trainer = Trainer(plan, copy.deepcopy(network), device, bf16)
-    shape = (3, plan.image_size, plan.image_size)
-    count = max(2, min(plan.recipe.batch_size, trainer.frozen.engine(shape, 0).chunk))
-    images, times = probe_images(shape, count, device).requires_grad_(), []
-    for _ in range(3):
-        start = time.perf_counter()
+    network = _placed(copy.deepcopy(network), device)
+    images = probe_images((3, size, size), count, device).to(memory_format=torch.channels_last)
+
+    def one_pass() -> None:
         with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
-            logits = trainer._forward(images)
+            logits = unwrap(network(images.requires_grad_()))
         logits.sum().backward()
-        devices.synchronize(device)
-        times.append(time.perf_counter() - start)
-    return min(times) / count
+
+    return best_seconds(one_pass, device) / count
 
 
-def prefers_bf16(plan: Plan, network: nn.Module, device: torch.device, asked: Precision) -> bool:
+def timing_batch(size: int, batch_size: int, device: torch.device) -> int:
+    return batch_size if device.type == "cuda" else max(4, min(batch_size, 2**17 // size**2))
+
+
+def _placed(network: nn.Module, device: torch.device) -> nn.Module:
+    devices.reuse_freed_memory()
+    suit_attention(network, device)
+    network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return network.train()
+
+
+def prefers_bf16(plan: Plan, device: torch.device, asked: Precision) -> bool:
     if asked != "auto" or not devices.has_native_bf16(device):
         return asked == "bf16"
     if device.type == "cuda" or plan.updates_per_epoch * plan.recipe.epochs < MEASURE_FROM_UPDATES:
         return True
-    low, full = (seconds_per_image(plan, network, device, bf16) for bf16 in (True, False))
+    network, count = plan.network(), timing_batch(plan.model_size, plan.recipe.batch_size, device)
+    Classifier(network, plan.preprocessing(), ModelInfo(plan.architecture.name)).readout(
+        (3, plan.image_size, plan.image_size)
+    )
+    low, full = (
+        seconds_per_image(network, plan.model_size, count, device, b) for b in (True, False)
+    )
     return low < full

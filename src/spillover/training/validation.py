@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from spillover.attacks import pgd
 from spillover.data.images import Images
 from spillover.models.classifier import Classifier
-from spillover.models.scoring import as_floats
+from spillover.models.scoring import as_floats, to_tensor
 from spillover.training.loader import Loader
 
 ATTACKED_IMAGES = 500
@@ -28,8 +28,8 @@ def validate(model: Classifier, held_out: Images, loader: Loader, eps: float | N
     loss, right, robust = 0.0, 0, []
     for start in range(0, len(held_out), chunk):
         rows = range(start, min(len(held_out), start + chunk))
-        pixels = torch.from_numpy(held_out.read(rows, loader.size, loader.resize))
-        images, truth = as_floats(pixels.to(model.device).permute(0, 3, 1, 2)), labels[rows]
+        pixels = to_tensor(held_out.read(rows, loader.size, loader.resize))
+        images, truth = as_floats(pixels.to(model.device)), labels[rows]
         with torch.no_grad():
             logits = model(images)
         loss += float(F.cross_entropy(logits, truth, reduction="sum"))

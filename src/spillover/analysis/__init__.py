@@ -1,0 +1,1 @@
+"""Per-image predictions become tables, intervals, verdicts and the scorecard (no torch)."""

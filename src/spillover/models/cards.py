@@ -1,0 +1,164 @@
+"""A model card: a TOML file that says how to build a user's model, and how to feed it."""
+
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from pydantic import Field, field_validator, model_validator
+from torch import nn
+
+from spillover.data.imagenet import canonical
+from spillover.errors import SpilloverError, first_line
+from spillover.files import key_of
+from spillover.models.adapters import OnnxNetwork
+from spillover.models.architectures import find_architecture, kind_of
+from spillover.models.checkpoints import (
+    Weights,
+    load_strictly,
+    read_weights,
+    take_normalisation,
+    unwrapped,
+)
+from spillover.models.info import Kind, ModelInfo, Training
+from spillover.models.preprocessing import Preprocessing
+from spillover.settings import Settings
+from spillover.user_code import import_function, look_in, source_digest
+
+HUB = "hf://"
+
+
+class Card(Settings):
+    arch: str | None = None
+    factory: str | None = None
+    arguments: dict[str, Any] = Field(default_factory=dict)
+    weights: str | None = None
+    mean: list[float] = Field(default_factory=list)
+    std: list[float] = Field(default_factory=list)
+    size: int | None = Field(None, ge=1, le=4096)
+    crop: float = Field(1.0, gt=0, le=1)
+    training: Training | None = None
+    family: str | None = None
+    kind: Kind | None = None
+    classes: list[str] = Field(default_factory=list)
+
+    @field_validator("training", "kind", mode="before")
+    @classmethod
+    def _any_case(cls, value: Any) -> Any:
+        text = str(value).strip()
+        return value and (text.upper() if len(text) == 2 else text.lower())
+
+    @field_validator("classes", mode="before")
+    @classmethod
+    def _numbers_as_names(cls, names: list[Any]) -> list[str]:
+        return [str(name) for name in names]
+
+    @property
+    def is_onnx(self) -> bool:
+        return (self.weights or "").lower().endswith(".onnx")
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if not self.is_onnx and (self.arch is None) == (self.factory is None):
+            raise ValueError("a card needs either `arch` or `factory`")
+        if self.arch and not self.weights:
+            raise ValueError("a card with `arch` needs `weights`")
+        if len(self.mean) != len(self.std) or len(self.mean) not in {0, 1, 3}:
+            raise ValueError("`mean` and `std` come together, with one or three numbers each")
+        if any(std <= 0 for std in self.std):
+            raise ValueError("`std` must be above 0")
+        if any(mean > 1 for mean in self.mean):
+            raise ValueError("`mean` and `std` apply to pixels in [0,1]: divide both by 255")
+        if len(set(self.classes)) != len(self.classes) and len(self.classes) != 1000:
+            raise ValueError("`classes` repeats a name")
+        return self
+
+
+def open_card(card: Card, folder: Path, name: str) -> tuple[nn.Module, Preprocessing, ModelInfo]:
+    path = _locate(card.weights, folder) if card.weights else None
+    weights, mean, std = None, None, None
+    if path and not card.is_onnx:
+        weights, mean, std = take_normalisation(read_weights(path))
+    stated = torch.tensor(card.mean + card.std)
+    if mean and std and card.mean and (
+        len(stated) != len(mean + std) or not stated.allclose(torch.tensor(mean + std), atol=1e-3)
+    ):  # fmt: skip
+        raise SpilloverError(f"{name}: the card's mean and std differ from those in {path}.")
+    mean, std = mean or card.mean, std or card.std
+    if not mean and not card.factory:
+        raise SpilloverError(
+            f"{name}: the card needs `mean` and `std`, which are never guessed. "
+            "For a model that takes [0,1] pixels as they are, give mean = [0] and std = [1]."
+        )
+
+    architecture = find_architecture(card.arch) if card.arch else None
+    size, code = card.size or (architecture.size if architecture else None), ""
+    network: nn.Module
+    if path and card.is_onnx:
+        network = OnnxNetwork(path)
+        side = network.input.shape[2]
+        size = card.size or (side if isinstance(side, int) else None)
+    elif card.factory:
+        network = _from_factory(card, folder)
+        code = key_of(
+            source_digest(card.factory.partition(":")[0]), card.factory, repr(card.arguments)
+        )
+    else:
+        assert architecture and weights and size
+        outputs, channels = _ends(architecture.outline(1000, size), weights)
+        network = architecture.build(outputs, size, channels=channels)
+    if weights:
+        load_strictly(network, weights, path)
+    info = ModelInfo(
+        name,
+        architecture.name if architecture else _factory_arch(card),
+        card.family or (architecture.family if architecture else None),
+        card.kind or kind_of(network),
+        card.training,
+        canonical(tuple(card.classes)) or None,
+        code,
+    )
+    return network, Preprocessing(mean or [0], std or [1], size, card.crop), info
+
+
+def _factory_arch(card: Card) -> str | None:
+    arguments = ", ".join(f"{key}={value}" for key, value in sorted(card.arguments.items()))
+    return card.factory and f"{card.factory}({arguments})"
+
+
+def _locate(weights: str, folder: Path) -> Path:
+    if not weights.startswith(HUB):
+        return folder / Path(weights.replace("\\", "/")).expanduser()
+    from huggingface_hub import hf_hub_download
+
+    try:
+        owner, repository, file = weights.removeprefix(HUB).split("/", 2)
+        return Path(hf_hub_download(f"{owner}/{repository}", file))
+    except Exception as error:
+        raise SpilloverError(
+            f"Could not download {weights} (as {HUB}owner/repository/file): {first_line(error)}"
+        ) from error
+
+
+def _from_factory(card: Card, folder: Path) -> nn.Module:
+    look_in(folder)
+    factory = import_function(str(card.factory))
+    try:
+        # Seeded, so that a factory that leaves weights random still gives one model.
+        with torch.random.fork_rng([]):
+            torch.manual_seed(0)
+            network = factory(**card.arguments)
+    except Exception as error:
+        raise SpilloverError(f"{card.factory} failed: {first_line(error)}") from error
+    if not isinstance(network, nn.Module):
+        raise SpilloverError(f"{card.factory} returned {type(network).__name__}, not an nn.Module.")
+    return network
+
+
+def _ends(outline: nn.Module, weights: Weights) -> tuple[int, int]:
+    """The number of outputs and of input channels, from the shapes in the file."""
+    found, expected = unwrapped(weights), unwrapped(outline.state_dict())
+    shared = [key for key, tensor in expected.items() if key in found and tensor.ndim > 1]
+    heads = [key for key in shared if len(expected[key]) == 1000]
+    stems = [key for key in shared if expected[key].ndim == 4 and expected[key].shape[1] == 3]
+    grey = bool(stems) and found[stems[0]].shape[1:2] == (1,)
+    return len(found[heads[-1]]) if heads else 1000, 1 if grey else 3

@@ -1,0 +1,35 @@
+"""The table of `spillover models`."""
+
+from typing import Any
+
+import pandas as pd
+from torch import nn
+
+from spillover.models import small, trained_format, zoo
+from spillover.models.architectures import find_architecture
+
+
+def count_parameters(network: nn.Module) -> int:
+    """With BatchNorm's statistics, as the paper counts them."""
+    buffers = (b for name, b in network.named_buffers() if name.endswith(("_mean", "_var")))
+    return sum(p.numel() for p in network.parameters()) + sum(b.numel() for b in buffers)
+
+
+def catalogue() -> pd.DataFrame:
+    def row(name: str, arch: str, classes: int, weights: str, millions: Any = None) -> list[Any]:
+        architecture = find_architecture(arch)
+        if millions is None:
+            millions = count_parameters(architecture.outline(classes)) / 1e6
+        return [name, architecture.family, millions, architecture.size, weights]
+
+    rows = [
+        row(name, name, 1000, model.weights or "none", model.millions)
+        for name, model in zoo.PAPER.items()
+    ]
+    rows += [row(name, name, 10, "none") for name in small.ARCHITECTURES]
+    rows += [row(name, arch, 1000, file) for name, (arch, file) in zoo.ROBUST.items()]
+    for name, folder in zoo.shipped().items():
+        record = trained_format.read_description(folder)
+        scores = "shipped: {clean:.1f}% clean, {pgd:.1f}% pgd 2/255".format(**record["test"])
+        rows.append(row(name, record["arch"], record["outputs"], scores))
+    return pd.DataFrame(rows, columns=["name", "family", "params (M)", "size", "weights"])

@@ -1,0 +1,162 @@
+"""`load_model`: whatever names a model becomes a Classifier."""
+
+import copy
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, get_args
+
+import torch
+from torch import nn
+
+from spillover.data import imagenet
+from spillover.errors import SpilloverError
+from spillover.models import trained, trained_format, zoo
+from spillover.models.adapters import TRANSFORMERS_PREFIX, OnnxNetwork, open_transformers
+from spillover.models.architectures import find_architecture, kind_of
+from spillover.models.cards import HUB, Card, open_card
+from spillover.models.classifier import Classifier, Ensemble
+from spillover.models.devices import choose_device
+from spillover.models.info import ModelInfo, Precision, Training
+from spillover.models.preprocessing import Preprocessing
+from spillover.settings import read_toml
+
+WEIGHT_FILES = (".safetensors", ".pt", ".pth", ".pth.tar", ".ckpt", ".onnx", ".bin")
+ADVERSARIAL_TAG = re.compile(r"(^|_)(adv|ap)(_|$)")
+
+Parts = tuple[nn.Module, Preprocessing, ModelInfo]
+
+
+def load_model(
+    model: str | os.PathLike[str] | nn.Module | Sequence[Any],
+    *,
+    precision: Precision = "auto",
+    device: str | torch.device | None = None,
+    name: str | None = None,
+    size: int | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    classes: Sequence[str] | None = None,
+    training: Training | None = None,
+    arch: str | None = None,
+) -> Classifier:
+    """Load a timm name, a zoo name, a trained folder or a card, or wrap an nn.Module.
+
+    A list gives an ensemble. A module is shared, not copied or changed, and stays on its
+    device; without `mean` and `std` it must take [0,1] pixels.
+    """
+    if precision not in get_args(Precision):
+        raise SpilloverError(f"The precision is auto, fp32 or bf16, not '{precision}'.")
+    if (mean is None) != (std is None) or (mean is not None and not isinstance(model, nn.Module)):
+        raise SpilloverError("`mean` and `std` come together, and only with an nn.Module.")
+    model = model.members if isinstance(model, Ensemble) else model
+    if isinstance(model, list | tuple):
+        options: dict[str, Any] = {"precision": precision, "device": device, "size": size}
+        return Ensemble([load_model(member, **options) for member in model])
+
+    if isinstance(model, nn.Module):
+        network, preprocessing, info = _from_module(model, mean, std)
+        here = next((p.device for p in network.parameters()), torch.device("cpu"))
+        if device is not None and choose_device(device) != here:
+            network = copy.deepcopy(network).to(choose_device(device))
+    else:
+        network, preprocessing, info = _from_name(str(model), size)
+        network.eval().requires_grad_(False).to(choose_device(device))
+    preprocessing.size = size or preprocessing.size
+    stated: dict[str, Any] = {"name": name, "training": training, "arch": arch}
+    stated["classes"] = classes and imagenet.canonical(tuple(classes))
+    info = replace(info, **{fact: value for fact, value in stated.items() if value})
+    # A head of 1,001 is ImageNet after a background class, unless it is known to be otherwise.
+    background = not info.record and len(info.classes or ()) != 1001
+    precision = "fp32" if isinstance(network, OnnxNetwork) else precision
+    classifier = Classifier(network, preprocessing, info, precision, background)
+    if info.classes and classifier.size:
+        check_class_count(classifier, (3, classifier.size, classifier.size))
+    return classifier
+
+
+def check_class_count(model: Classifier, shape: Sequence[int]) -> int:
+    outputs = model.readout(shape).outputs
+    if model.info.classes and len(model.info.classes) != outputs:
+        raise SpilloverError(
+            f"{model.info.name} has {outputs} outputs but {len(model.info.classes)} class names."
+        )
+    return outputs
+
+
+def is_on_disk(reference: str | os.PathLike[str]) -> bool:
+    path = Path(reference).expanduser()
+    return path.is_file() or trained_format.is_trained(path)
+
+
+def _from_module(module: nn.Module, mean: Any, std: Any) -> Parts:
+    if isinstance(module, Classifier):
+        return module.network, copy.deepcopy(module.preprocessing), module.info
+    preprocessing = Preprocessing() if mean is None else Preprocessing(mean, std)
+    return module, preprocessing, ModelInfo(type(module).__name__, kind=kind_of(module))
+
+
+def _from_name(reference: str, size: int | None) -> Parts:
+    path = Path(reference).expanduser()
+    if reference.startswith(TRANSFORMERS_PREFIX):
+        return open_transformers(reference.removeprefix(TRANSFORMERS_PREFIX), reference)
+    if path.suffix.lower() == ".toml":
+        return open_card(Card.checked(read_toml(path), path), path.resolve().parent, path.stem)
+    if trained_format.is_trained(path):
+        return trained.open_trained(path, path.resolve().name)
+    if trained_format.is_trained(path.parent) and path.name in (
+        trained_format.BEST,
+        trained_format.LAST,
+    ):
+        return trained.open_trained(path.parent, path.stem, path.name)
+    if reference in zoo.shipped():
+        return trained.open_trained(zoo.shipped()[reference], reference)
+    if reference in zoo.ROBUST:
+        arch, file = zoo.ROBUST[reference]
+        card = Card(
+            arch=arch,
+            weights=f"{HUB}{zoo.ROBUST_REPOSITORY}/{file}",
+            size=224,
+            training="ST" if reference.endswith("-st") else "AT",
+            classes=list(imagenet.wordnet_ids()),
+        )
+        return open_card(card, Path(), reference)
+    if reference.lower().endswith(WEIGHT_FILES):
+        raise SpilloverError(
+            f"{reference} holds weights alone. Write a model card beside it (a TOML file with "
+            "arch, weights, mean, std and size) and give that."
+        )
+    try:
+        return _pretrained(reference, size)
+    except SpilloverError:
+        if path.is_dir():
+            trained_format.read_description(path)
+        if (
+            path.is_absolute()
+            or reference.startswith(".")
+            or (path.parent != Path() and path.parent.is_dir())
+        ):
+            raise SpilloverError(f"{path} does not exist.") from None
+        raise
+
+
+def _pretrained(name: str, size: int | None) -> Parts:
+    from timm.data import ImageNetInfo, infer_imagenet_subset
+
+    architecture = find_architecture(name)
+    network = architecture.build(None, size or architecture.size, pretrained=True)
+    if not getattr(network, "num_classes", 0):
+        raise SpilloverError(f"{name} has no classifier. Fine-tune it: train {name} --pretrained.")
+    subset = infer_imagenet_subset(network)
+    tag = str(architecture.timm_name).partition(".")[2]
+    info = ModelInfo(
+        name,
+        architecture.name,
+        architecture.family,
+        kind_of(network),
+        "AT" if ADVERSARIAL_TAG.search(tag) else "ST",
+        tuple(ImageNetInfo(subset).label_names()) if subset else None,
+    )
+    return network, Preprocessing(architecture.mean, architecture.std, architecture.size), info

@@ -1,0 +1,1 @@
+"""Tables and figures become report.html, and files fit to publish (no torch)."""

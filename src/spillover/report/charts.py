@@ -1,0 +1,214 @@
+"""Lines and points: the architecture trend (Fig. 3), budgets (Fig. 6), cost, and training."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.ticker import MaxNLocator, NullFormatter, ScalarFormatter
+
+from spillover.analysis.mechanism import KINDS
+from spillover.analysis.summary import Summary
+from spillover.budgets import LEVELS, show_budget
+from spillover.report.style import (
+    GREY,
+    TRAINING_COLOURS,
+    Plot,
+    grid,
+    inches_for,
+    legend_below,
+    new_figure,
+    series,
+    short,
+)
+
+GROUPS = ["AT→AT", "AT→ST", "ST→AT", "ST→ST"]
+PANEL_TITLE = 30
+
+
+def _line(ax: Any, x: Any, rows: pd.DataFrame, label: str, index: int, **style: Any) -> None:
+    # A leading space marks a legend entry, and keeps names that start with _ from being hidden.
+    ax.plot(x, rows.accuracy, label=f" {short(label, 28)}", ms=4, **series(index) | style)
+    ax.vlines(x, rows.accuracy_low, rows.accuracy_high, color=series(index)["color"], lw=1)
+
+
+def _with_group(means: pd.DataFrame) -> pd.DataFrame:
+    trainings = (means[f"{side}_training"].replace("", "?") for side in ("surrogate", "target"))
+    return means.assign(trainings=next(trainings) + "→" + next(trainings))
+
+
+def architecture_trend(summary: Summary) -> Iterator[Plot]:
+    if summary.means.empty:
+        return
+    matrix, means = summary.matrices[0], _with_group(summary.means)
+    same = (means.attack == matrix.attack) & (
+        means.eps.fillna(-1) == (-1 if matrix.eps is None else matrix.eps)
+    )
+    means = means[same & (means.by == "kind") & means.trainings.isin(GROUPS)]
+    if means.trainings.nunique() < 2:
+        return
+    figure, (ax,) = grid(1, 1, 6, 3.2)
+    for index, (kinds, rows) in enumerate(means.groupby("group")):
+        _line(ax, rows.trainings.map(GROUPS.index), rows, kinds, index)
+    ax.set_xticks(range(4), GROUPS)
+    ax.set(
+        xlabel="surrogate→target",
+        ylabel="target accuracy (%)",
+        ylim=(0, None),
+        title=short(matrix.title),
+    )
+    legend_below(figure, [ax])
+    yield Plot(
+        "architecture-trend",
+        "Architecture",
+        "Mean accuracy by training and kind, with 95% intervals.",
+        figure,
+    )
+
+
+def white_box_curves(summary: Summary) -> Iterator[Plot]:
+    rows = summary.results[(summary.results.role == "white-box") & summary.results.eps.notna()]
+    rows = rows.drop_duplicates(["target", "attack", "eps"]).sort_values("eps")
+    rows = rows[rows.groupby(["target", "attack"]).eps.transform("size") > 1]
+    if rows.empty:
+        return
+    models, attacks = (
+        summary.by_training(n for n in summary.models if n in set(rows.target)),
+        list(rows.attack.unique()),
+    )
+    figure, axes = grid(
+        len(models), 3 if len(models) < 10 else 6, 2.7, 2.1, 0.3 + 0.2 * -(-len(attacks) // 3)
+    )
+    for ax, model in zip(axes, models, strict=True):
+        for attack, own in rows[rows.target == model].groupby("attack"):
+            index = attacks.index(attack)
+            _line(ax, own.eps * LEVELS, own, attack, index, ls=["-", "--", ":"][index % 3])
+        if clean := summary.clean.get(model):
+            ax.axhline(summary.accuracy(clean), color=GREY, lw=0.8, label=" clean")
+        ax.set(title=short(model, PANEL_TITLE), ylim=(-3, 103), xlabel="budget (/255)")
+        ax.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    figure.supylabel("accuracy (%)", size=9)
+    legend_below(figure, axes, 3)
+    yield Plot("white-box", "White-box", "White-box accuracy against the budget.", figure)
+
+
+def transfer_curves(summary: Summary) -> Iterator[Plot]:
+    means = _with_group(summary.means[summary.means.by == "training"]).dropna(subset="eps")
+    means = means[means.groupby("attack").eps.transform("nunique") > 1].sort_values("eps")
+    if means.empty:
+        return
+    figure, axes = grid(means.attack.nunique(), 3, 3, 2.6)
+    groups = sorted(means.trainings.unique())
+    for ax, (attack, rows) in zip(axes, means.groupby("attack"), strict=True):
+        for group, own in rows.groupby("trainings"):
+            _line(ax, own.eps * LEVELS, own, group, groups.index(group))
+        ax.set(title=short(attack, PANEL_TITLE), ylim=(0, 100), xlabel="budget (/255)")
+    figure.supylabel("target accuracy (%)", size=9)
+    legend_below(figure, axes)
+    yield Plot("transfer-by-budget", "Transfer", "Mean transfer against the budget.", figure)
+
+
+def strength_and_cost(summary: Summary) -> Iterator[Plot]:
+    """Only over the pairs that every attack has, or the comparison would be of models."""
+    for eps in dict.fromkeys(matrix.eps for matrix in summary.matrices if matrix.eps):
+        rivals = [
+            m
+            for m in summary.matrices
+            if m.eps == eps and m.pairs and all(c.passes for c in m.pairs)
+        ]
+        if len(rivals) < 2:
+            continue
+        shared = set.intersection(*({(c.surrogate, c.target) for c in m.pairs} for m in rivals))
+        if not shared:
+            continue
+        figure, (ax,) = grid(1, 1, 6.5, 3.2, 0.3 + 0.2 * -(-len(rivals) // 3))
+        for index, matrix in enumerate(rivals):
+            cells = [cell for cell in matrix.pairs if (cell.surrogate, cell.target) in shared]
+            row = pd.DataFrame(
+                [summary.measure(cells).estimate()],
+                columns=["accuracy", "accuracy_low", "accuracy_high"],
+            )
+            _line(ax, [np.mean([c.passes or 0 for c in cells])], row, matrix.attack, index, ls="")
+        ax.set(
+            xscale="log",
+            xlabel="gradient passes per image",
+            ylabel="target accuracy (%)",
+            ylim=(0, None),
+        )
+        ax.xaxis.set_major_formatter(ScalarFormatter())
+        ax.xaxis.set_minor_formatter(NullFormatter())
+        ax.set_xticks(
+            [
+                t
+                for t in (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 5000)
+                if ax.get_xlim()[0] / 2 <= t <= ax.get_xlim()[1] * 2
+            ]
+        )
+        legend_below(figure, [ax], 3)
+        caption = f"Strength against cost at {show_budget(eps)}: lower and further left is better."
+        yield Plot(f"cost-{eps * LEVELS:.6g}", "Transfer", caption, figure)
+
+
+def agreement(summary: Summary) -> Iterator[Plot]:
+    if summary.correlations.empty:
+        return
+    figure, axes = grid(2, 2, 3.6, 3)
+    for ax, kind in zip(axes, KINDS, strict=True):
+        for index, (group, rows) in enumerate(summary.similarity_and_transfer.groupby("group")):
+            ax.plot(
+                rows[kind],
+                rows.success_rate,
+                ls="",
+                ms=4,
+                alpha=0.8,
+                label=f" {group}",
+                **series(index),
+            )
+        rho = summary.correlations[kind][0]
+        ax.set(
+            xlabel=f"{kind} cosine", ylabel="success rate (%)", title=f"rank correlation {rho:.2f}"
+        )
+    legend_below(figure, axes)
+    yield Plot("agreement", "Mechanism", "Each point is one surrogate and one target.", figure)
+
+
+def audit_bars(summary: Summary) -> Iterator[Plot]:
+    if not (card := summary.scorecard):
+        return
+    for name, frame, column, label in (
+        ("resistance", card.resistance, "accuracy", "audited model's accuracy (%)"),
+        ("propensity", card.propensities, "success_rate", "success rate on the panel (%)"),
+    ):
+        if frame.empty:
+            continue
+        figure = new_figure(4.5 + inches_for(frame.surrogate), 0.8 + 0.26 * len(frame))
+        ax, own = figure.add_subplot(), (frame.surrogate == card.model).tolist()
+        colours = [TRAINING_COLOURS.get(training, GREY) for training in frame.training]
+        bars = ax.barh(
+            range(len(frame)), frame[column], color=colours, hatch=["//" * o for o in own]
+        )
+        notes = zip(frame[column], frame.training, strict=True)
+        ax.bar_label(bars, [f"{value:.0f} {training}" for value, training in notes], padding=3)
+        ax.set_yticks(range(len(frame)), map(short, frame.surrogate))
+        ax.set(xlim=(0, 115), xticks=range(0, 101, 20), xlabel=label, ylim=(len(frame) - 0.4, -0.6))
+        caption = f"{name.capitalize()}, by surrogate." + " The audited model is hatched." * any(
+            own
+        )
+        yield Plot(name, "Audit", caption, figure)
+
+
+def training_curves(histories: Mapping[str, list[dict[str, Any]]]) -> Iterator[Plot]:
+    if not histories:
+        return
+    figure, axes = grid(len(histories), 3 if len(histories) < 10 else 6, 2.7, 2.0)
+    curves = {"held_out_accuracy": " clean", "held_out_pgd_accuracy": " PGD at the training budget"}
+    for ax, (name, history) in zip(axes, histories.items(), strict=True):
+        frame = pd.DataFrame(history)
+        for index, (column, label) in enumerate(curves.items()):
+            if frame[column].notna().any():
+                ax.plot(frame.epoch, frame[column], label=label, ms=3, **series(index))
+        ax.set(title=short(name, PANEL_TITLE), ylim=(0, 103), xlabel="epoch")
+        ax.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+    figure.supylabel("accuracy (%)", size=9)
+    legend_below(figure, axes)
+    yield Plot("training", "Training", "Accuracy on images held out of training.", figure)

@@ -1,0 +1,206 @@
+"""Each table twice: its numbers, and the text that a page, a paper or a terminal shows."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import pandas as pd
+
+from spillover.analysis import tables
+from spillover.analysis.intervals import Estimate
+from spillover.analysis.matrices import Matrix
+from spillover.analysis.summary import Summary
+from spillover.budgets import show_budget
+from spillover.data.crafted import distinct, safe_name
+from spillover.report.formats import show
+
+MARKS = "* white-box; † one architecture. Neither enters a mean."
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    section: str
+    title: str
+    caption: str
+    numbers: pd.DataFrame
+    shown: pd.DataFrame
+    in_terminal: bool = False
+
+
+def matrix_names(summary: Summary) -> list[str]:
+    return distinct(
+        safe_name(m.title.replace(" at ", "-").removesuffix("/255")) for m in summary.matrices
+    )
+
+
+def _flat(frame: pd.DataFrame) -> pd.DataFrame:
+    return frame.reset_index(allow_duplicates=True)
+
+
+def _text(frame: pd.DataFrame, digits: int = 1) -> pd.DataFrame:
+    """An estimate's three columns become one, and budgets are written in levels."""
+    frame = frame.copy()
+    for name in [name for name in ("accuracy", "effect") if f"{name}_low" in frame]:
+        bounds = frame.pop(f"{name}_low"), frame.pop(f"{name}_high")
+        places = [3 if claim == "7" else digits for claim in frame.get("claim", frame[name])]
+        frame[name] = [
+            "" if pd.isna(value) else Estimate(value, low, high).show(place)
+            for value, low, high, place in zip(frame[name], *bounds, places, strict=True)
+        ]
+    if "eps" in frame:
+        frame["eps"] = ["" if pd.isna(eps) else show_budget(eps) for eps in frame["eps"]]
+    shown = frame.astype(object).map(lambda value: show(value, digits))
+    return shown.rename(columns=lambda name: name.replace("_", " "))
+
+
+def _matrix(summary: Summary, matrix: Matrix, name: str) -> Table:
+    numbers, marks = tables.matrix_table(summary, matrix), tables.marks(summary, matrix)
+    rows = [
+        [target, *(show(v) + marks.get((target, s), "") for s, v in zip(numbers, row, strict=True))]
+        for target, row in zip(numbers.index, numbers.to_numpy().tolist(), strict=True)
+    ]
+    count = min(len(cell.images) for cell in matrix.cells)
+    caption = f"Target accuracy (%) on {count:,} images, by surrogate. " + (MARKS if marks else "")
+    shown = pd.DataFrame(rows, columns=["target", *numbers])
+    return Table(
+        f"matrix-{name}",
+        "Transfer",
+        matrix.title,
+        caption.strip(),
+        _flat(numbers),
+        shown,
+        not summary.scorecard,
+    )
+
+
+def _means(summary: Summary) -> Iterator[Table]:
+    titles = {
+        "training": "Transfer by training type",
+        "overall": "Strength and cost of each attack",
+        "kind": "Transfer between CNNs and ViTs",
+        "family": "Transfer within and across families",
+        "capacity": "Transfer by capacity",
+    }
+    for by, title in titles.items():
+        numbers = summary.means[summary.means.by == by].drop(columns="by")
+        if numbers.empty:
+            continue
+        shown = numbers.drop(columns=["group"] if by in {"training", "overall"} else [])
+        trainings = [
+            shown.pop(f"{side}_training").replace("", "?") for side in ("surrogate", "target")
+        ]
+        if by != "overall":
+            shown.insert(2, "training", trainings[0] + "→" + trainings[1])
+            shown = shown.drop(columns=["rms", "passes"])
+        shown = shown.rename(columns={"clean_accuracy": "clean", "noise_accuracy": "noise"})
+        caption = "Means over pairs (%), with 95% intervals. Lower accuracy is stronger transfer."
+        section = "Transfer" if by in {"training", "overall"} else "Architecture"
+        headline = by == "training" and len(shown) > len(summary.matrices) and not summary.scorecard
+        yield Table(f"means-{by}", section, title, caption, numbers, _text(shown), headline)
+
+
+def _claims(summary: Summary) -> Table:
+    numbers = summary.claims
+    shown = numbers.copy()
+    part = shown.pop("part")
+    shown["statement"] = shown.statement.where(part == "", "… " + part)
+    for name in ("units", "pairs"):
+        agree = shown.pop(f"{name}_agree").astype(str) + " of " + shown[name].astype(str)
+        shown[f"{name} agreeing"] = agree.where(shown.pop(name) > 0, "")
+    if len(summary.matrices) < 2:
+        shown = shown.drop(columns=["attack", "eps"])
+    caption = (
+        "An effect above zero favours the claim: points of accuracy, or a cosine in claim 7. A "
+        "verdict needs an interval that excludes zero and three or more units, with three in four "
+        "agreeing. Units are twin architectures in claims 1 to 4."
+    )
+    return Table(
+        "claims", "Claims", "The paper's claims, on these models", caption, numbers, _text(shown)
+    )
+
+
+def _audit(summary: Summary) -> Iterator[Table]:
+    if not (card := summary.scorecard):
+        return
+    how = f"Per image, the worst of {' and '.join(card.attacks)} at {show_budget(card.eps or 0)}."
+    parts = {
+        "scorecard": (card.summary(), f"Scorecard of {card.model}", f"{card.n:,} images."),
+        "resistance": (card.resistance, "Resistance: its accuracy under each surrogate", how),
+        "propensity": (
+            card.propensities,
+            "Propensity: each surrogate's success rate on the panel",
+            how,
+        ),
+    }
+    for name, (frame, title, caption) in parts.items():
+        if len(frame):
+            yield Table(name, "Audit", title, caption, frame, _text(frame), True)
+
+
+def _mechanism(summary: Summary) -> Iterator[Table]:
+    if len(frame := summary.correlations):
+        caption = f"Spearman's correlation with the success rate of {summary.matrices[0].title}."
+        title = "Does agreement predict transfer?"
+        yield Table("correlations", "Mechanism", title, caption, frame, _text(frame, 2))
+    if len(frame := summary.similarities):
+        caption = "Mean cosine over images, of attribution maps and of input gradients."
+        title = "How alike the models are"
+        yield Table(
+            "similarity",
+            "Mechanism",
+            title,
+            caption,
+            frame,
+            _text(frame, 3),
+            not summary.record.cells,
+        )
+
+
+def _models(summary: Summary) -> Table:
+    rows = [
+        [
+            m.name, m.training, m.arch, m.family, m.kind, m.parameters and f"{m.parameters:,}",
+            m.size and str(m.size), " ".join(digest[:8] for digest in m.weights),
+            "; ".join(f"{t['dtype']} x {t['chunk']}" + " rewritten" * t["rewritten"] for t in m.tunings),
+        ]
+        for m in summary.models.values()
+    ]  # fmt: skip
+    columns = [
+        "model",
+        "training",
+        "arch",
+        "family",
+        "kind",
+        "parameters",
+        "size",
+        "weights",
+        "tuning",
+    ]
+    frame = pd.DataFrame(rows, columns=columns)
+    return Table(
+        "models", "Settings", "Models", "Tuning is precision x chunk size.", frame, _text(frame)
+    )
+
+
+def all_tables(summary: Summary) -> list[Table]:
+    found = [*_audit(summary), *_means(summary)]
+    found += [
+        _matrix(summary, *pair)
+        for pair in zip(summary.matrices, matrix_names(summary), strict=True)
+    ]
+    if summary.white_box:
+        numbers = _flat(tables.white_box_table(summary))
+        caption = "Accuracy (%) under attacks crafted on the model itself."
+        shown = numbers.astype(object).map(show)
+        found.append(
+            Table(
+                "white-box",
+                "White-box",
+                "White-box robustness",
+                caption,
+                numbers,
+                shown,
+                not summary.scorecard,
+            )
+        )
+    return [*found, _claims(summary), *_mechanism(summary), _models(summary)]

@@ -1,0 +1,137 @@
+"""The commands as Python functions. Further keywords are top-level keys of a study file."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from spillover import ranks
+from spillover.data.sources import open_data
+from spillover.errors import SpilloverError
+from spillover.models.architectures import find_architecture
+from spillover.models.devices import choose_device
+from spillover.models.info import Precision
+from spillover.progress import say, show_duration
+from spillover.report.page import rebuild_report
+from spillover.report.results import Results
+from spillover.study.auditing import BACKBONES, audit_settings
+from spillover.study.config import StudyConfig
+from spillover.study.sample import skipped_notes
+from spillover.study.study import Study
+from spillover.training import loop
+from spillover.training.plan import load_training_images, make_plan
+from spillover.training.recipes import Method
+
+Out = str | os.PathLike[str]
+
+
+def _given(**values: Any) -> dict[str, Any]:
+    """Without the unset ones, so that each default stands in one place."""
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def transfer(
+    data: Any = None,
+    *,
+    surrogates: Any = None,
+    targets: Any,
+    out: Out,
+    attacks: Any = None,
+    eps: Any = None,
+    examples: Any = None,
+    **settings: Any,
+) -> Results:
+    """Craft on each surrogate, or take `examples` crafted elsewhere, and score on each target."""
+    table = _given(
+        surrogates=surrogates, targets=targets, attacks=attacks, eps=eps, examples=examples
+    )
+    return Study(data=data, transfer=table, **settings).run(out)
+
+
+def robustness(
+    models: Any, data: Any, *, out: Out, attacks: Any = None, eps: Any = None, **settings: Any
+) -> Results:
+    """White-box accuracy under each attack and budget."""
+    table = _given(models=models, attacks=attacks, eps=eps)
+    return Study(data=data, robustness=table, **settings).run(out)
+
+
+def craft(
+    model: Any, data: Any, *, out: Out, attacks: Any = None, eps: Any = None, **settings: Any
+) -> Results:
+    """Write examples as PNG files, with their labels and a manifest."""
+    table = _given(surrogates=[model], targets=[model], attacks=attacks, eps=eps, export=True)
+    return Study(data=data, transfer=table, **settings).run(out)
+
+
+def explain(
+    models: Any,
+    data: Any,
+    *,
+    out: Out,
+    limit: int | None = None,
+    path_points: int | None = None,
+    **settings: Any,
+) -> Results:
+    """Integrated-gradient maps, and how alike each pair of models is."""
+    table = _given(models=models, limit=limit, path_points=path_points)
+    return Study(data=data, explain=table, **settings).run(out)
+
+
+def audit(
+    model: Any,
+    data: Any,
+    *,
+    out: Out,
+    panel: Sequence[Any] = (),
+    train_panel: bool | Sequence[str] = False,
+    attacks: Any = None,
+    eps: Any = None,
+    min_resistance: float | None = None,
+    max_propensity: float | None = None,
+    **settings: Any,
+) -> Results:
+    """What the model resists and what it lets others attack; see `Results.scorecard`.
+
+    `train_panel` is True, or the names of the backbones to fine-tune.
+    """
+    backbones = BACKBONES if train_panel is True else train_panel or ()
+    budgets = eps if eps is None or isinstance(eps, list | tuple) else [eps]
+    if budgets and len(budgets) > 1:
+        raise SpilloverError("An audit transfers at one budget. For several, use `transfer`.")
+    settings = audit_settings(
+        model,
+        settings | {"data": data},
+        panel if isinstance(panel, list | tuple) else [panel],
+        [backbones] if isinstance(backbones, str) else backbones,
+        _given(attacks=attacks, eps=budgets),
+        _given(min_resistance=min_resistance, max_propensity=max_propensity),
+    )
+    study = Study(**settings)
+    say(f"From scratch, this audit takes about {show_duration(study.estimate().seconds.sum())}.")
+    return study.run(out)
+
+
+def train(
+    arch: str,
+    data: Any,
+    *,
+    out: Out,
+    method: Method = "standard",
+    device: str | None = None,
+    precision: Precision = "auto",
+    skip_corrupt: bool = False,
+    **options: Any,
+) -> Path:
+    """Train one model into `out`, which then names it in every other command."""
+    settings = {"train": {"arch": arch, "method": method, **options}, "precision": precision}
+    (table,), folder = StudyConfig.checked(settings).train, Path(out).expanduser()
+    find_architecture(arch)
+    images = load_training_images(open_data(data, "train"), table.limit, table.seed, skip_corrupt)
+    for note in skipped_notes(images):
+        say(note)
+    loop.train(
+        make_plan(arch, method, table.options(), images), folder, choose_device(device), precision
+    )
+    ranks.on_first(lambda: rebuild_report(folder))
+    return folder

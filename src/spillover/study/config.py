@@ -1,0 +1,185 @@
+"""A study, as a TOML file, the command line and Python all describe it."""
+
+import re
+import tomllib
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from spillover.data.labels import ClassOrder
+from spillover.data.pixels import Resize
+from spillover.models.info import Kind, Precision, Training
+from spillover.settings import Budget, Settings
+from spillover.training.recipes import Method, TrainingOptions
+
+DEFAULT_TRANSFER_ATTACK = "mig-fast"
+TRANSFER_BUDGET = 16 / 255
+Count = Annotated[int, Field(ge=1)]
+# A name or path, or from Python an nn.Module.
+Model = Any
+
+
+def parse_value(text: str) -> Any:
+    """A TOML value; anything else is text."""
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return text
+
+
+class Attack(Settings):
+    """Every other key is a parameter of the attack."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: str
+    label: str | None = None
+    jpeg: int | None = Field(None, ge=1, le=100)
+    function: Any = Field(None, exclude=True)
+
+
+def _attack_table(given: Any) -> Any:
+    if callable(given):
+        return {"name": getattr(given, "__name__", type(given).__name__), "function": given}
+    if isinstance(given, dict) and "function" in given:
+        return _attack_table(given["function"]) | given
+    if not isinstance(given, str):
+        return given
+    name, *options = (part.strip() for part in re.split(r",(?=\s*\w+\s*=)", given))
+    pairs = (option.split("=", 1) for option in options)
+    return {"name": name} | {key.strip(): parse_value(value.strip()) for key, value in pairs}
+
+
+AnyAttack = Annotated[Attack, BeforeValidator(_attack_table)]
+
+
+class Examples(Settings):
+    """A set crafted elsewhere. What is not stated comes from its manifest, if it has one."""
+
+    path: str
+    surrogate: str | None = None
+    training: Training | None = None
+    arch: str | None = None
+    family: str | None = None
+    kind: Kind | None = None
+    attack: str | None = None
+    eps: Budget | None = None
+    lossy: bool = False
+
+
+def _examples_table(given: Any) -> Any:
+    given = given if isinstance(given, dict | Examples) else {"path": given}
+    return given | {"path": str(given["path"])} if "path" in given else given
+
+
+class Train(TrainingOptions):
+    """One model for each architecture and method."""
+
+    arch: list[str] = Field(min_length=1)
+    method: list[Method] = Field(["standard", "free"], min_length=1)
+    name: str = "{arch}-{method}"
+    public: bool = False
+    """Take public weights for `standard` where they exist, as the paper does."""
+
+    def name_of(self, arch: str, method: Method) -> str:
+        short = {"standard": "st", "free": "at"}.get(method, method)
+        return self.name.replace("{arch}", arch).replace("{method}", short)
+
+    def options(self) -> TrainingOptions:
+        return TrainingOptions(**{key: getattr(self, key) for key in TrainingOptions.model_fields})
+
+
+class Robustness(Settings):
+    models: list[Model] = Field(min_length=1)
+    attacks: list[AnyAttack] = Field(["pgd"], validate_default=True)  # type: ignore[assignment]
+    eps: list[Budget] = Field([level / 255 for level in range(1, 6)], min_length=1)
+    limit: Count | None = None
+
+
+class Transfer(Settings):
+    surrogates: list[Model] = Field(default_factory=list)
+    examples: list[Annotated[Examples, BeforeValidator(_examples_table)]] = Field([])
+    targets: list[Model] = Field(min_length=1)
+    attacks: list[AnyAttack] = Field([DEFAULT_TRANSFER_ATTACK], validate_default=True)  # type: ignore[assignment]
+    eps: list[Budget] = Field([TRANSFER_BUDGET], min_length=1)
+    limit: Count | None = None
+    export: bool = False
+    """Also write each set as PNG files."""
+
+    @model_validator(mode="after")
+    def _has_a_source(self) -> Self:
+        if not self.surrogates and not self.examples:
+            raise ValueError("give at least one surrogate, or examples crafted elsewhere")
+        return self
+
+
+class Explain(Settings):
+    models: list[Model] = Field(min_length=1)
+    limit: Count = 64
+    path_points: Count = 20
+
+
+class Audit(Settings):
+    """Which model of the study the scorecard is about, and the gate's thresholds in percent."""
+
+    model: Model
+    panel: list[Model] = Field(default_factory=list)
+    missing: list[str] = Field(default_factory=list)
+    min_resistance: float | None = Field(None, ge=0, le=100)
+    max_propensity: float | None = Field(None, ge=0, le=100)
+
+    @field_validator("min_resistance", "max_propensity")
+    @classmethod
+    def _percent(cls, value: float | None) -> float | None:
+        if value is not None and 0 < value < 1:
+            raise ValueError(f"thresholds are in percent: did you mean {100 * value:g}?")
+        return value
+
+
+class StudyConfig(Settings):
+    data: Any = None
+    limit: Count | None = None
+    """Caps every table's images. Training has its own."""
+    size: int | None = Field(None, ge=1, le=4096)
+    model_size: int | None = Field(None, ge=1, le=4096)
+    resize: Resize = "crop"
+    steps: Count | None = None
+    seed: int = Field(0, ge=0, lt=2**32)
+    device: str | None = None
+    precision: Precision = "auto"
+    floats: bool = False
+    skip_corrupt: bool = False
+    allow_chance: bool = False
+    class_order: ClassOrder | None = None
+    only: list[str] = Field(default_factory=list)
+    """Keep only these architectures of the [[train]] tables, to rehearse a large study."""
+    training: dict[str, Any] = Field(default_factory=dict, exclude=True)
+    """Defaults for every [[train]] table."""
+    train: list[Train] = Field(default_factory=list)
+    robustness: list[Robustness] = Field(default_factory=list)
+    transfer: list[Transfer] = Field(default_factory=list)
+    explain: Explain | None = None
+    audit: Audit | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _share_training(cls, given: Any) -> Any:
+        tables, shared = given.get("train", []), given.get("training", {})
+        if not isinstance(shared, dict):
+            return given
+        shared = {"seed": given.get("seed", 0)} | shared
+        tables = tables if isinstance(tables, list) else [tables]
+        return given | {"train": [shared | t if isinstance(t, dict) else t for t in tables]}
+
+    @model_validator(mode="after")
+    def _has_work(self) -> Self:
+        if not (self.train or self.robustness or self.transfer or self.explain):
+            raise ValueError("a study needs [[train]], [[robustness]], [[transfer]] or [explain]")
+        return self
+
+    def images_for(self, limit: int | None) -> int | None:
+        return min(filter(None, (limit, self.limit)), default=None)
+
+    def needs_data(self) -> bool:
+        crafts = any(table.surrogates for table in self.transfer)
+        return bool(crafts or self.train or self.robustness or self.explain)

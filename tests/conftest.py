@@ -1,0 +1,76 @@
+import sys
+from types import SimpleNamespace
+
+import pytest
+import toys
+from hypothesis import settings
+
+from spillover import cli as command_line
+from spillover.study import study
+
+settings.register_profile("quick", max_examples=15, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch, request):
+    monkeypatch.setenv("SPILLOVER_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.chdir(tmp_path)
+    if not request.node.get_closest_marker("figures"):
+        # Drawing is most of a small run's time; the tests that look at figures ask for them.
+        monkeypatch.setattr("spillover.report.page._plots", lambda summary: [])
+
+
+@pytest.fixture
+def data(tmp_path):
+    return toys.write_folders(tmp_path / "data")
+
+
+@pytest.fixture
+def cards(tmp_path):
+    extras = {"a": 'training = "ST"', "b": 'training = "AT"', "c": ""}
+    return [
+        toys.write_card(tmp_path / "cards" / f"{name}.toml", seed, extra)
+        for seed, (name, extra) in enumerate(extras.items())
+    ]
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["spillover", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stopped:
+            command_line.main()
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=stopped.value.code, out=out, err=err)
+
+    return run
+
+
+@pytest.fixture
+def work(monkeypatch):
+    """The names of the models that craft and that score, in order."""
+    from spillover.study.crafting import Crafter
+
+    log = SimpleNamespace(crafted=[], scored=[])
+    craft, score = Crafter._run_job, study.Scores._score
+
+    def logged_craft(self, job, shards):
+        log.crafted.append(job.model)
+        craft(self, job, shards)
+
+    def logged_score(self, job, target, *rest):
+        log.scored.append(target)
+        score(self, job, target, *rest)
+
+    monkeypatch.setattr(Crafter, "_run_job", logged_craft)
+    monkeypatch.setattr(study.Scores, "_score", logged_score)
+    return log
+
+
+@pytest.fixture
+def shared():
+    if not toys.SHARED.is_dir():
+        pytest.skip("needs the real data in ../shared")
+    return toys.SHARED

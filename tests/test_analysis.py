@@ -1,0 +1,206 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+import records
+import scipy.stats
+import torch
+import toys
+
+import spillover
+from spillover.analysis import claims
+from spillover.analysis.intervals import Measure, wilson
+from spillover.analysis.summary import Summary
+
+MODELS = records.twins(["resA", "resB", "denA", "vitA"])
+
+
+def verdicts(record):
+    table = Summary(record).claims
+    return table[table.part == ""].set_index("claim")
+
+
+def test_table_4_gives_the_papers_table_1(shared):
+    table = pd.read_csv(shared / "paper/table4.csv").dropna()
+    cells = [
+        records.cell(
+            f"{r.surrogate}-{r.surrogate_training}", f"{r.target}-{r.target_training}",
+            np.arange(2000) < round(20 * r.accuracy),
+        )
+        for r in table.itertuples()
+    ]  # fmt: skip
+    summary = Summary(records.record_of(records.twins({*table.surrogate, *table.target}), cells))
+    means = summary.means.set_index(["group", "surrogate_training", "target_training"]).accuracy
+    found = [means["all", s, t] for s in ("AT", "ST") for t in ("AT", "ST")]
+    assert found == pytest.approx([13.16, 26.58, 48.09, 32.88], abs=0.005)
+    assert means["CNN→CNN", "AT", "AT"] == pytest.approx(9.02, abs=0.005)
+    assert summary.claims.pairs_agree[:2].tolist() == [32, 27]
+
+
+@pytest.mark.parametrize(("right", "count"), [(0, 10), (3, 10), (1, 1), (1700, 2000)])
+def test_wilson_matches_scipy(right, count):
+    expected = scipy.stats.binomtest(right, count).proportion_ci(method="wilson")
+    assert wilson(np.arange(count) < right)[1:] == pytest.approx(100 * np.array(expected))
+
+
+def test_the_paired_bootstrap_matches_scipys():
+    random = np.random.default_rng(0)
+    first = random.normal(size=400)
+    second = first + random.normal(0.1, 0.2, 400)
+    a, b = (Measure.of(values, np.arange(400), 400) for values in (first, second))
+    expected = scipy.stats.bootstrap((first - second,), np.mean, method="percentile", rng=0)
+    assert (a - b).estimate()[1:] == pytest.approx(tuple(expected.confidence_interval), abs=0.002)
+
+
+@pytest.mark.parametrize("effect", [0.0, 0.1])
+def test_intervals_cover_and_no_effect_is_inconclusive(effect):
+    random, covered, found = np.random.default_rng(0), [], []
+    for _ in range(300):
+        record = records.simulated(
+            MODELS, lambda s, t: 0.4 - effect * (s.training == "AT"), 150, random
+        )
+        summary = Summary(record)
+        finding = claims.twin_advantage(summary, summary.matrices[0].pairs)
+        covered.append(finding.effect.low <= 100 * effect <= finding.effect.high)
+        found.append(finding.verdict)
+    assert 0.92 <= np.mean(covered) <= 0.98
+    assert found.count("supported" if effect else "inconclusive") >= 0.92 * 300
+
+
+def test_each_claim_is_judged_by_itself():
+    def accuracy(s, t):
+        groups = {"ATAT": 0.1, "ATST": 0.5, "STAT": 0.7, "STST": 0.3}
+        return groups[s.training + t.training]
+
+    table = verdicts(records.simulated(MODELS, accuracy, 500, np.random.default_rng(0)))
+    assert table.verdict.to_dict() == {
+        "1": "supported", "2": "contradicted", "3": "supported", "4": "inconclusive",
+        "5": "inconclusive", "6a": "not testable", "6b": "not testable", "7": "not testable",
+    }  # fmt: skip
+    assert table.effect["1"] == pytest.approx(60, abs=3) and table.pairs["1"] == 12
+
+
+def test_one_strong_twin_or_too_few_twins_prove_nothing():
+    random = np.random.default_rng(0)
+
+    def one_sided(s, t):
+        return 0.5 + (s.training == "AT") * (-0.45 if s.arch == "resA" else 0.05)
+
+    table = verdicts(records.simulated(MODELS, one_sided, 2000, random))
+    assert table.effect_low["1"] > 0 and table.verdict["1"] == "inconclusive"
+    two = records.twins(["a", "b"])
+    table = verdicts(
+        records.simulated(two, lambda s, t: 0.2 + 0.5 * (s.training == "ST"), 500, random)
+    )
+    assert table.effect_low["1"] > 0 and table.verdict["1"] == "inconclusive"
+
+
+def test_white_box_and_twin_cells_stay_out_of_means():
+    record = records.simulated(
+        MODELS, lambda s, t: float(s.arch != t.arch), 30, np.random.default_rng(0)
+    )
+    assert set(Summary(record).means.accuracy) == {100}
+
+
+def test_attacks_are_compared_on_matching_cells():
+    record = records.simulated(MODELS, lambda s, t: 0.2, 300, np.random.default_rng(0))
+    for attack, eps, share in (
+        ("pgd", 16, 0.6),
+        ("mig-shared", 16, 0.2),
+        ("mig-shared", 4, 0.9),
+        ("mig", 4, 0.5),
+    ):
+        right = np.arange(300) < 300 * share
+        record.cells += [records.cell(s, "vitA-ST", right, attack, eps / 255) for s in MODELS]
+    table = verdicts(record)
+    assert (table.verdict["6a"], table.verdict["6b"]) == ("supported", "contradicted")
+    assert table.effect["6b"] == pytest.approx(-40)
+
+
+def test_similarities_are_cosines_of_the_attributions(data, cards):
+    row = spillover.explain(cards[:2], data, out="run").similarities.iloc[0]
+    images, labels = toys.tensors(64)
+    maps = (
+        spillover.attacks.integrated_gradients(toys.matcher(s), images, labels).sum(1).flatten(1)
+        for s in (0, 1)
+    )
+    assert row.attribution == pytest.approx(float(torch.cosine_similarity(*maps).mean()), abs=1e-3)
+
+
+def test_the_scorecard_takes_the_worst_case_per_image_and_gates(data, cards, cli):
+    command = [
+        "audit",
+        cards[2],
+        "--data",
+        data,
+        "--panel",
+        cards[0],
+        "--attack",
+        "fgsm",
+        "--attack",
+        "mi-fgsm",
+        "--eps",
+        "13/255",
+        "--steps",
+        2,
+        "--json",
+        "--out",
+        "run",
+    ]
+    unmeasured = cli(*command, "--min-resistance", 0)
+    assert unmeasured.status == 1 and json.loads(unmeasured.out)["robust_worst_case"] is None
+
+    command += ["--panel", cards[1]]
+    passed = cli(*command, "--min-resistance", 0, "--max-propensity", 100)
+    card, rows = json.loads(passed.out), spillover.Results("run").predictions
+    rows = rows.assign(right=rows.prediction == rows.label)
+    attacked = rows[(rows.target == "c") & rows.surrogate.isin(["a", "b"])]
+    worst = 100 * attacked.groupby("image").right.all().mean()
+    own = (
+        rows[(rows.surrogate == "c") & (rows.target != "c")]
+        .groupby(["target", "image"])
+        .right.all()
+    )
+    assert passed.status == 0 and card["worst_case"]["accuracy"] == pytest.approx(worst)
+    assert 0 < worst < card["resistance"][0]["accuracy"]
+    assert card["propensity"] == pytest.approx(100 * (1 - own.mean()))
+    assert cli(*command, "--min-resistance", worst + 1).status == 1
+    assert cli(*command, "--max-propensity", card["propensity"] - 1).status == 1
+
+
+def test_masked_gradients_are_noticed(data, cards):
+    class Misleading(torch.nn.Sequential):
+        def forward(self, x):
+            return super().forward(2 * x.detach() - x)
+
+    def warnings(model):
+        card = spillover.audit(
+            model, data, panel=cards[1], attacks="fgsm", steps=3, out="run"
+        ).scorecard
+        return " ".join(card.warnings)
+
+    assert "Gradient masking" in warnings(Misleading(*toys.matcher()))
+    assert not warnings(toys.matcher())
+
+
+def test_a_trained_panel_uses_the_models_classes_and_other_images(data, monkeypatch):
+    from spillover.models import architectures
+
+    create = architectures.timm.create_model
+    monkeypatch.setattr(
+        architectures.timm, "create_model", lambda name, pretrained, **o: create(name, **o)
+    )
+    monkeypatch.setattr("spillover.training.plan.training_sizes", lambda *_: (12, 16))
+    model = spillover.load_model(toys.matcher(order=[3, 2, 1, 0]), classes=toys.CLASSES[::-1])
+    results = spillover.audit(
+        model,
+        data,
+        train_panel=["test_resnet"],
+        attacks="fgsm",
+        steps=1,
+        out="run",
+        precision="fp32",
+    )
+    assert results.scorecard.n == 13 and results.scorecard.robust_worst_case
+    assert results.summary.models["test_resnet-at"].trained["classes"] == list(toys.CLASSES[::-1])

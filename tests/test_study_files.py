@@ -1,0 +1,118 @@
+"""Study files, presets and estimates."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import toys
+
+import spillover
+from spillover import SpilloverError, Study
+from spillover.study.lineup import Lineup
+from spillover.study.schedule import Schedule
+
+STUDY = """
+data = "data"
+steps = 2
+precision = "fp32"
+allow_chance = true
+[training]
+epochs = 1
+[[train]]
+arch = "resnet-small"
+[[transfer]]
+surrogates = ["*"]
+targets = ["*", "cards/a.toml"]
+"""
+
+
+def schedule(preset):
+    config = Study.from_file(preset).config
+    return Schedule(config, Lineup(config))
+
+
+def test_a_study_trains_twins_and_scores_them_on_other_images(data, cards):
+    Path("study.toml").write_bytes(("\ufeff" + STUDY.replace("\n", "\r\n")).encode())
+    estimate = Study.from_file("study.toml").estimate().groupby("stage").passes.sum()
+    results = Study.from_file("study.toml").run("run")
+    trained = [spillover.load_model(folder).info for folder in Path("run/models").iterdir()]
+    assert len({info.record["updates"] for info in trained}) == 1
+    assert results.table.n.tolist() == [13] * 12 and len(trained[0].seen) == 51
+    assert estimate["craft"] == 2 * 13 * results.table.passes.max()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (
+            "surrogates",
+            "surogates",
+            "transfer.0: unknown key 'surogates'. Did you mean 'surrogates'",
+        ),
+        ("epochs", "epoch", "unknown key 'epoch'. Did you mean 'epochs'"),
+        ("steps = 2", "steps = 2/255", "not valid TOML"),
+        ('"*",', '"*-xt",', "matches '\\*-xt'"),
+        ('"resnet-small"', '"resnet-smal"', "Did you mean 'resnet-small'"),
+    ],
+)
+def test_typos_are_named(old, new, message):
+    Path("study.toml").write_text(STUDY.replace(old, new))
+    with pytest.raises(SpilloverError, match=message):
+        Study.from_file("study.toml").run("run")
+
+
+@pytest.mark.parametrize(
+    ("preset", "trained", "cells"),
+    [("paper-benchmark", 12, 8 * 16), ("paper", 36, 8 * 16 + 25), ("paper-full", 38, 72 * 72 + 25)],
+)
+def test_the_presets_have_the_papers_shape(preset, trained, cells):
+    planned = schedule(preset)
+    rows = [row for row in planned.rows if row.job.model and not row.job.white_box]
+    assert len(planned.lineup.to_train()) == trained
+    assert sum(len(row.targets) for row in rows if row.job.attack.name == "mig") == cells
+    assert {row.job.limit for row in rows} == {2000}
+    tables = {
+        (r.job.model, r.job.attack.name, r.job.limit) for r in planned.rows if r.job.white_box
+    }
+    assert len(tables) == (0 if preset == "paper-benchmark" else 36 * 2 + 2)
+
+
+@pytest.mark.parametrize("preset", ["paper-benchmark", "paper", "paper-full"])
+def test_the_paper_presets_run_scaled_down_by_overrides(cli, preset):
+    pixels, labels = toys.pixels_and_labels(12, classes=2)
+    np.savez("tiny.npz", images=pixels, labels=labels)
+    overrides = {
+        "only": '["MobileNetV2", "MobileNetV3Large"]', "model_size": 32, "training.size": 32,
+        "training.public": "false", "training.epochs": 1, "training.replays": 1,
+    }  # fmt: skip
+    flags = [part for key, value in overrides.items() for part in ("--set", f"{key}={value}")]
+    result = cli(
+        "run",
+        preset,
+        "--data",
+        "tiny.npz",
+        "--size",
+        32,
+        "--steps",
+        1,
+        "--precision",
+        "fp32",
+        "--out",
+        "run",
+        *flags,
+    )
+    assert result.status == 0, result.err
+    results = spillover.Results("run")
+    assert {"MobileNetV3Large-at", "MobileNetV3Large-st"} <= set(results.matrix("mig").index)
+    assert preset == "paper-benchmark" or "mig-shared 5/255" in results.white_box
+
+
+def test_a_dry_run_prints_costs_and_writes_nothing(cli):
+    result = cli("run", "demo", "--dry-run", "--out", "run", "--set", 'only=["vit-small"]')
+    assert result.status == 0 and not Path("run").exists()
+    assert all(word in result.out for word in ("vit-small-at", "passes", "MB", "total"))
+
+
+def test_the_public_preset_needs_no_training():
+    planned = schedule("public")
+    assert not planned.lineup.to_train() and len(planned.models) == 6
