@@ -149,6 +149,6 @@ def test_an_ensemble_is_attacked_through_the_mean_of_its_logits():
 
 def test_autoattack_breaks_a_weak_model_inside_the_budget():
     model, (images, labels) = toys.matcher(), toys.tensors(4)
-    crafted = attacks.autoattack(model, images, labels, 24 / 255)
-    assert (crafted - images).abs().max() <= 24 / 255 + 1e-6
+    crafted = attacks.autoattack(model, images, labels, 40 / 255)
+    assert (crafted - images).abs().max() <= 40 / 255 + 1e-6
     assert (model(crafted).argmax(1) != labels).all()

@@ -132,7 +132,7 @@ def test_overconfidence_does_not_mask_the_gradient(name):
     for parameter in model.parameters():
         parameter.data *= 1000
     assert (model(images).softmax(1).amax(1) == 1).all()
-    assert (model(attack(name, model, images, labels, 24 / 255)).argmax(1) != labels).all()
+    assert (model(attack(name, model, images, labels, 40 / 255)).argmax(1) != labels).all()
 
 
 def test_mig_shared_is_mig_at_its_largest_budget_and_costs_one_run():

@@ -86,7 +86,8 @@ def start(out, patience=None, how=None):
 began = time.monotonic()
 assert start("whole") == 0
 whole, dice, kills = time.monotonic() - began, random.Random(0), 0
-while status := start("broken", whole * dice.uniform(0.1, 0.25 + kills / 40), [signal.SIGKILL, signal.SIGINT][kills % 3 == 2]):
+signals = [signal.SIGKILL, signal.SIGKILL, signal.SIGINT]
+while status := start("broken", whole * dice.uniform(0.1, 0.25 + kills / 40), signals[kills % 3]):
     assert status in (-9, -2, 130), status
     kills += 1
 print("kills", kills)

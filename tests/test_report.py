@@ -1,3 +1,4 @@
+import itertools
 import re
 from pathlib import Path
 
@@ -66,7 +67,7 @@ def test_heatmap_labels_are_neither_clipped_nor_overlapping(archs):
         for labels in (figure.axes[0].get_xticklabels(), figure.axes[0].get_yticklabels()):
             boxes = [label.get_window_extent() for label in labels]
             assert all(figure.bbox.contains(*b.p0) and figure.bbox.contains(*b.p1) for b in boxes)
-            assert not any(a.overlaps(b) for a, b in zip(boxes, boxes[1:], strict=False))
+            assert not any(a.overlaps(b) for a, b in itertools.pairwise(boxes))
 
 
 def test_the_page_opens_with_the_finding(tmp_path):

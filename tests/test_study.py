@@ -29,13 +29,20 @@ def test_the_matrix_is_what_the_attack_and_the_models_give(data, cards):
     right = toys.matcher(1)(crafted).argmax(1) == labels
     table = pd.read_csv("run/results.csv").set_index(["attack", "target"])
     row = table.loc["mi-fgsm", "b"]
-    assert 0 < row.accuracy == pytest.approx(100 * right.float().mean()) and row.accuracy < 100
+    assert (
+        0 < row.accuracy == pytest.approx(100 * right.float().mean().item()) and row.accuracy < 100
+    )
     assert row.success_rate == pytest.approx(100 - row.accuracy)
-    assert row.rms == pytest.approx(255 * (crafted - images).square().mean().sqrt(), rel=1e-4)
+    assert row.rms == pytest.approx(
+        255 * (crafted - images).square().mean().sqrt().item(), rel=1e-4
+    )
     assert (row.n, row.passes, row.surrogate_training, row.target_training) == (64, 2, "ST", "AT")
     assert table.loc["noise", "b"].rms == pytest.approx(12, abs=0.01)
     assert table.loc["clean", "b"].accuracy == 100 and table.loc["mi-fgsm", "a"].role == "white-box"
     assert len(results.predictions) == 64 * 6
+    rows = results.table
+    drop = results.difference(rows.role == "clean", rows.role == "transfer")
+    assert drop.low < drop.value == pytest.approx(100 - row.accuracy)
 
 
 def test_a_rerun_computes_only_what_is_new(data, cards, work):
@@ -99,7 +106,8 @@ def test_the_resolved_study_reruns_from_anywhere(data, cards, cli, monkeypatch):
 
 def test_models_of_different_sizes_share_a_matrix_one_at_a_time(data, cards, monkeypatch):
     Path("cards/large.py").write_text(
-        "import toys, torch\ndef build():\n    return torch.nn.Sequential(torch.nn.AvgPool2d(2), toys.matcher(5))"
+        "import toys, torch\ndef build():\n"
+        "    return torch.nn.Sequential(torch.nn.AvgPool2d(2), toys.matcher(5))"
     )
     Path("cards/large.toml").write_text('factory = "large:build"\nsize = 24')
     alive, load = weakref.WeakSet(), lineup.load_model
@@ -159,7 +167,7 @@ def test_robustness_defaults_and_keeps_no_sets(data, cards):
     steep = spillover.robustness(
         cards[0],
         data,
-        eps=["8/255", "10/255", "20/255"],
+        eps=["8/255", "10/255", "40/255"],
         attacks=["pgd", "mig-shared,path_points=2"],
         out="run",
     ).table

@@ -84,6 +84,7 @@ def test_the_paper_presets_run_scaled_down_by_overrides(cli, preset):
     overrides = {
         "only": '["MobileNetV2", "MobileNetV3Large"]', "model_size": 32, "training.size": 32,
         "training.public": "false", "training.epochs": 1, "training.replays": 1,
+        "training.learning_rate": 0.001,
     }  # fmt: skip
     flags = [part for key, value in overrides.items() for part in ("--set", f"{key}={value}")]
     result = cli(

@@ -168,8 +168,9 @@ def _masking(analysis: Analysis, white_box: list[Cell], transfers: list[Cell]) -
         if best is not None and analysis.accuracy(best) < analysis.accuracy(own):
             return [
                 f"Gradient masking is likely: {best.attack} from {best.surrogate} leaves "
-                f"{analysis.accuracy(best):.1f}%, less than white-box {own.attack} does at the same "
-                f"budget ({analysis.accuracy(own):.1f}%). The white-box figures overstate robustness."
+                f"{analysis.accuracy(best):.1f}%, less than white-box {own.attack} does at the "
+                f"same budget ({analysis.accuracy(own):.1f}%). The white-box figures may overstate "
+                "robustness."
             ]
     return []
 

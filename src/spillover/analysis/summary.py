@@ -59,9 +59,9 @@ class Summary(Analysis):
             if row.verdict != claims.NOT_TESTABLE:
                 sentences.append(
                     f"On {targets} targets, adversarially trained (AT) surrogates left "
-                    f"{abs(row.effect):.1f} points {'less' if row.effect >= 0 else 'more'} accuracy "
-                    f"than their standard (ST) twins, and were stronger in {row.pairs_agree} of "
-                    f"{row.pairs} pairs: the paper's claim is {row.verdict}."
+                    f"{abs(row.effect):.1f} points {'less' if row.effect >= 0 else 'more'} "
+                    "accuracy than their standard (ST) twins, and were stronger in "
+                    f"{row.pairs_agree} of {row.pairs} pairs. The paper's claim is {row.verdict}."
                 )
         return sentences
 
@@ -79,14 +79,8 @@ class Summary(Analysis):
             + f" to {self.measure(cells).value:.1f}%"
             + ("." if np.isnan(noise) else f"; random noise of that budget left {noise:.1f}%.")
         ]
-        left = (
-            pd.Series([self.accuracy(c) for c in cells])
-            .groupby([c.surrogate for c in cells])
-            .mean()
-            if len(cells) > 1
-            else []
-        )
-        if len(left) > 1:
+        left = pd.Series({(c.surrogate, c.target): self.accuracy(c) for c in cells})
+        if len(left := left.groupby(level=0).mean()) > 1:
             sentences.append(
                 f"The strongest surrogate was {left.idxmin()}, which left {left.min():.1f}%."
             )
@@ -122,9 +116,10 @@ class Summary(Analysis):
                 f"{means['ST-ST']:.2f} between ST models."
             )
         else:
-            sentence = f"The models' attributions had a mean cosine of {self.similarities.attribution.mean():.2f}."
+            overall = self.similarities.attribution.mean()
+            sentence = f"The models' attributions had a mean cosine of {overall:.2f}."
         if len(self.correlations) and not np.isnan(rho := self.correlations.attribution[0]):
-            sentence += f" Over pairs, that agreement and the success rate had a rank correlation of {rho:.2f}."
+            sentence += f" Its rank correlation with the success rate, over pairs, was {rho:.2f}."
         return [sentence]
 
 
@@ -132,8 +127,8 @@ def _audit_sentences(card: Scorecard) -> list[str]:
     sentences = [f"{card.model} got {card.clean.value:.1f}% of {card.n:,} clean images right."]
     if card.worst_case and card.eps is not None:
         sentences.append(
-            f"An attacker with the panel's models and a budget of {show_budget(card.eps)} brings that "
-            f"to {card.worst_case.value:.1f}%. The most dangerous surrogate is "
+            f"An attacker with the panel's models and a budget of {show_budget(card.eps)} brings "
+            f"that to {card.worst_case.value:.1f}%. The most dangerous surrogate is "
             f"{card.most_dangerous}, which alone leaves {card.resistance.accuracy[0]:.1f}%."
         )
     if card.propensity is not None:

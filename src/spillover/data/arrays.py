@@ -31,6 +31,7 @@ def _listing(origin: str, labels: Any, stream: Any, classes: Any = None) -> List
 
 
 def npz_images(path: Path, splits: tuple[str, ...]) -> Listing:
+    pairs: list[tuple[str, str, str | None]]
     pairs = [("images", "labels", None), ("x", "y", None), ("X", "y", None)]
     for split in reversed(splits):
         pairs.insert(0, (f"x_{split}", f"y_{split}", split))

@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
@@ -18,32 +18,12 @@ from spillover.data.pixels import Pixels, encode
 from spillover.data.sources import open_data
 from spillover.errors import SpilloverError
 from spillover.files import read_versioned, write_atomically, write_json
+from spillover.names import distinct, safe_name
 
 FORMAT = 1
 MANIFEST = "manifest.json"
 LABELS = "labels.csv"
 IMAGES = "images"
-LONGEST_NAME = 60
-
-
-def safe_name(text: str) -> str:
-    """One path component, which no shell or spreadsheet reads as anything but a name."""
-    return re.sub(r"^[.-]|[^\w.-]", "_", text)[-LONGEST_NAME:].lstrip(".-") or "_"
-
-
-def distinct(names: Iterable[str], key: Callable[[str], str] = str.casefold) -> list[str]:
-    """Numbered where they would collide; by default, even on a file system that ignores case."""
-    taken: set[str] = set()
-    repeats: Counter[str] = Counter()
-    result = []
-    for name in names:
-        candidate = name
-        while key(candidate) in taken:
-            repeats[name] += 1
-            candidate = f"{name}-{repeats[name] + 1}"
-        taken.add(key(candidate))
-        result.append(candidate)
-    return result
 
 
 def _file_names(sources: Sequence[str]) -> list[str]:

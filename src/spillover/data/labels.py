@@ -69,7 +69,7 @@ def _numbers(listing: Listing, space: LabelSpace) -> Indices:
         index = {int(name): output for output, name in enumerate(space.classes)}
         numbers = np.array([index.get(label, space.outputs) for label in numbers.tolist()])
         allowed = some(space.classes, 12)
-    outside = np.flatnonzero(numbers >= space.outputs)
+    outside = np.flatnonzero(numbers >= space.outputs).tolist()
     if len(outside):
         listed = some(f"{listing.names[row]} ({listing.labels[row]})" for row in outside)
         hint = " They may count from 1; they must count from 0." if listing.labels.min() else ""

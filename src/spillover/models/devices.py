@@ -34,7 +34,7 @@ def choose_device(name: str | torch.device | None) -> torch.device:
 def has_native_bf16(device: torch.device) -> bool:
     """Emulated bf16 is slower than fp32, so it does not count."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return (
         device.type == "cpu"
         and torch.cpu._is_avx512_bf16_supported()

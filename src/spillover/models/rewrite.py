@@ -128,15 +128,15 @@ def _chain(module: Any, follower: dict[Any, Any]) -> Iterator[Any]:
 
 
 def _freeze_convolutions(network: nn.Module, follower: dict[Any, Any], folded: set[Any]) -> None:
-    gains = {}
+    gains: dict[Any, Tensor] = {}
     for norm in filter(_is_frozen_norm, follower.keys() - folded):
         chain = _chain(norm, follower)
         relu, conv = next(chain), next(chain, None)
-        if type(relu) is nn.ReLU and type(conv) is nn.Conv2d and conv.stride == (1, 1):  # noqa: SIM102
-            if convolution.supported(conv):
-                gains[conv] = _gain(norm)
-                norm.forward = partial(_normalise_and_rectify, norm=norm)
-                relu.forward = _unchanged  # type: ignore[method-assign,assignment]
+        is_plain = type(conv) is nn.Conv2d and conv.stride == (1, 1) and convolution.supported(conv)
+        if is_plain and ACTIVATIONS.get(type(relu)) == "relu":
+            gains[conv] = _gain(norm)
+            norm.forward = partial(_normalise_and_rectify, norm=norm)
+            relu.forward = _unchanged
     for conv in filter(convolution.supported, network.modules()):
         after: Any = next((m for m in _chain(conv, follower) if m not in folded), None)
         activation = ACTIVATIONS.get(type(after), "none")

@@ -6,6 +6,7 @@ give better models than fewer updates on 32x32 ones.
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from timm.models._efficientnet_builder import decode_arch_def
 from timm.models.densenet import DenseNet
@@ -17,8 +18,8 @@ from torch import nn
 Builder = Callable[[int, int], nn.Module]
 
 
-def _resnet(classes: int, size: int, depths: tuple[int, ...], widths: tuple[int, ...]) -> nn.Module:
-    net = ResNet(BasicBlock, depths, classes, channels=widths)  # type: ignore[arg-type]
+def _resnet(classes: int, size: int, depths: tuple[int, ...], widths: tuple[int, ...]) -> Any:
+    net = ResNet(BasicBlock, depths, classes, channels=widths)
     # timm's stem always gives 64 channels, which the first stage would have to project down.
     net.conv1 = nn.Conv2d(3, widths[0], 4, stride=2, padding=1, bias=False)
     net.bn1 = nn.BatchNorm2d(widths[0])
@@ -29,7 +30,7 @@ def _resnet(classes: int, size: int, depths: tuple[int, ...], widths: tuple[int,
     return net
 
 
-def _densenet(classes: int, size: int, growth: int, blocks: tuple[int, ...]) -> nn.Module:
+def _densenet(classes: int, size: int, growth: int, blocks: tuple[int, ...]) -> Any:
     net = DenseNet(growth, blocks, classes, bn_size=2)
     net.features.conv0 = nn.Conv2d(3, 2 * growth, 4, stride=2, padding=1, bias=False)
     net.features.pool0 = nn.Identity()
@@ -38,12 +39,12 @@ def _densenet(classes: int, size: int, growth: int, blocks: tuple[int, ...]) -> 
 
 def _inverted(
     classes: int, size: int, stages: tuple[str, ...], head: int, activation: type[nn.Module]
-) -> nn.Module:
+) -> Any:
     blocks = decode_arch_def([[stage] for stage in stages])
     return EfficientNet(blocks, classes, head, stem_size=32, act_layer=activation, aa_layer="avg")
 
 
-def _vit(classes: int, size: int, width: int, depth: int) -> nn.Module:
+def _vit(classes: int, size: int, width: int, depth: int) -> Any:
     # A grid of 4 x 4 patches, whatever the size.
     return VisionTransformer(
         size, max(1, size // 4), num_classes=classes, embed_dim=width, depth=depth,

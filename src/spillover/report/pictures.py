@@ -71,7 +71,7 @@ def gallery(summary: Summary) -> Iterator[Plot]:
         )
         _row(ax, 0, GAP + row * pitch, "\n".join(short(line, 36) for line in lines), tiles)
         name_classes(GAP + row * pitch, cell.predictions[: len(clean)], judged=True)
-    caption = "Each crafted image, its difference from the clean one at full contrast, and the class predicted."
+    caption = "Each crafted image, its change at full contrast, and the class predicted."
     yield Plot("gallery", "Gallery", caption, figure)
 
 
@@ -93,5 +93,5 @@ def attributions(summary: Summary) -> Iterator[Plot]:
         tiles = mpl.colormaps["inferno"]((maps / tops).clip(0, 1), bytes=True)[..., :3]
         label = f"{short(name, 36)}\n{summary.models[name].training or ''}".strip()
         _row(ax, index // rows * width, GAP + (index % rows + 1) * (TILE + GAP), label, list(tiles))
-    caption = "Integrated gradients for the true class: magnitude, summed over colours and scaled per map."
+    caption = "The size of the integrated gradients for the true class, scaled per map."
     yield Plot("attributions", "Mechanism", caption, figure)

@@ -3,10 +3,12 @@
 import html
 import os
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from spillover.analysis import tables
+from spillover.analysis.intervals import Estimate, Measure
 from spillover.analysis.scorecard import Scorecard
 from spillover.analysis.summary import Summary
 from spillover.budgets import parse_budget
@@ -64,6 +66,20 @@ class Results:
                 return tables.matrix_table(self.summary, matrix)
         held = ", ".join(matrix.title for matrix in self.summary.matrices) or "none"
         raise SpilloverError(f"{self.folder} has no such transfer matrix. It has: {held}.")
+
+    def mean(self, rows: Any) -> Estimate:
+        """Mean accuracy over the rows of `table` that a boolean mask picks, with its interval."""
+        return self._measure(rows).estimate()
+
+    def difference(self, first: Any, second: Any) -> Estimate:
+        """The first rows' mean accuracy less the second's, by a paired bootstrap over images."""
+        return (self._measure(first) - self._measure(second)).estimate()
+
+    def _measure(self, rows: Any) -> Measure:
+        cells = [self.summary.record.cells[row] for row in self.table[rows].index]
+        if not cells:
+            raise SpilloverError("The mask picks no row of the table.")
+        return self.summary.measure(cells)
 
     def __repr__(self) -> str:
         return f"Results({str(self.folder)!r}): {self.finding}"

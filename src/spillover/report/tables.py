@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import pandas as pd
 
@@ -10,7 +11,7 @@ from spillover.analysis.intervals import Estimate
 from spillover.analysis.matrices import Matrix
 from spillover.analysis.summary import Summary
 from spillover.budgets import show_budget
-from spillover.data.crafted import distinct, safe_name
+from spillover.names import distinct, safe_name
 from spillover.report.formats import show
 
 MARKS = "* white-box; † one architecture. Neither enters a mean."
@@ -157,11 +158,14 @@ def _mechanism(summary: Summary) -> Iterator[Table]:
 
 
 def _models(summary: Summary) -> Table:
+    def tuning(chosen: dict[str, Any]) -> str:
+        return f"{chosen['dtype']} x {chosen['chunk']}" + ("" if chosen["rewritten"] else " plain")
+
     rows = [
         [
             m.name, m.training, m.arch, m.family, m.kind, m.parameters and f"{m.parameters:,}",
             m.size and str(m.size), " ".join(digest[:8] for digest in m.weights),
-            "; ".join(f"{t['dtype']} x {t['chunk']}" + " rewritten" * t["rewritten"] for t in m.tunings),
+            "; ".join(map(tuning, m.tunings)),
         ]
         for m in summary.models.values()
     ]  # fmt: skip

@@ -51,20 +51,12 @@ def print_results(results: Results) -> None:
 
 
 def print_estimate(jobs: pd.DataFrame) -> None:
-    total = jobs[["passes", "bytes", "seconds"]].sum()
-    rows = [
-        [
-            stage,
-            job,
-            images and f"{images:,}",
-            f"{passes:,.0f}",
-            f"{size / 1e6:,.1f} MB",
-            show_duration(seconds),
-        ]
-        for stage, job, images, passes, size, seconds in [
-            *jobs.to_numpy(),
-            ["total", "", "", *total],
-        ]
-    ]
-    shown = pd.DataFrame(rows, columns=["stage", "job", "images", "passes", "disk", "time"])
+    total = {"stage": "total", "job": ""} | jobs[["passes", "bytes", "seconds"]].sum().to_dict()
+    jobs = pd.concat([jobs, pd.DataFrame([total])])
+    shown = jobs[["stage", "job"]].assign(
+        images=jobs.images.map("{:,.0f}".format, na_action="ignore").fillna(""),
+        passes=jobs.passes.map("{:,.0f}".format),
+        disk=(jobs.bytes / 1e6).map("{:,.1f} MB".format),
+        time=jobs.seconds.map(show_duration),
+    )
     print_table(shown, caption="From scratch, in one process, if nothing stops early.")

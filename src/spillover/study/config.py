@@ -91,7 +91,7 @@ class Train(TrainingOptions):
 
 class Robustness(Settings):
     models: list[Model] = Field(min_length=1)
-    attacks: list[AnyAttack] = Field(["pgd"], validate_default=True)  # type: ignore[assignment]
+    attacks: list[AnyAttack] = Field(["pgd"], validate_default=True)
     eps: list[Budget] = Field([level / 255 for level in range(1, 6)], min_length=1)
     limit: Count | None = None
 
@@ -100,7 +100,7 @@ class Transfer(Settings):
     surrogates: list[Model] = Field(default_factory=list)
     examples: list[Annotated[Examples, BeforeValidator(_examples_table)]] = Field([])
     targets: list[Model] = Field(min_length=1)
-    attacks: list[AnyAttack] = Field([DEFAULT_TRANSFER_ATTACK], validate_default=True)  # type: ignore[assignment]
+    attacks: list[AnyAttack] = Field([DEFAULT_TRANSFER_ATTACK], validate_default=True)
     eps: list[Budget] = Field([TRANSFER_BUDGET], min_length=1)
     limit: Count | None = None
     export: bool = False

@@ -49,6 +49,15 @@ class Crafter:
         name = f"{name}-{job.budgets.index(eps)}"
         return self.workspace.folder.read(self.key(job), self.sample.key(rows), name)[name]
 
+    def gathered(self, job: Job, eps: float, name: str) -> Pixels:
+        return np.hstack(
+            [self.read(job, rows, eps, name) for rows in self.sample.shards(job.limit)]
+        )
+
+    def passes(self, job: Job, eps: float) -> float:
+        """Per image, as counted."""
+        return float(self.gathered(job, eps, "passes").sum() / self.sample.count(job.limit))
+
     def run(self, jobs: list[Job]) -> None:
         folder, sample = self.workspace.folder, self.sample
 

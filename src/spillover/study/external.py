@@ -65,7 +65,7 @@ def _open(row: ExternalRow, path: Path) -> ExternalSet:
     stated = row.examples
     known = {f.name for f in fields(ModelFacts)} & manifest.get("surrogate", {}).keys()
     stem = path.stem if path.is_file() else path.resolve().name
-    facts = ModelFacts(**{"name": stem} | {key: manifest["surrogate"][key] for key in known})
+    facts = replace(ModelFacts(stem), **{key: manifest["surrogate"][key] for key in known})
     facts = replace(
         facts,
         name=stated.surrogate or facts.name,

@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 from torch import nn
 
 from spillover import ranks
-from spillover.data.crafted import distinct
 from spillover.data.labels import LabelSpace
 from spillover.errors import SpilloverError, some
 from spillover.files import key_of
@@ -28,6 +27,7 @@ from spillover.models.classifier import Classifier, Ensemble
 from spillover.models.devices import choose_device
 from spillover.models.engine import probe_images
 from spillover.models.loading import check_class_count, is_on_disk, load_model
+from spillover.names import distinct
 from spillover.store.record import ModelFacts
 from spillover.study.config import StudyConfig, Train
 from spillover.training.recipes import Method

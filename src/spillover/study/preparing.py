@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from spillover import ranks
-from spillover.data.crafted import safe_name
 from spillover.data.evidence import settle_order
 from spillover.data.images import Images, load_images
 from spillover.data.labels import LabelSpace, readings
@@ -14,6 +13,7 @@ from spillover.data.sources import open_data
 from spillover.errors import SpilloverError
 from spillover.files import key_of
 from spillover.models.scoring import to_tensor
+from spillover.names import safe_name
 from spillover.study import external
 from spillover.study.checks import refuse_forward_only
 from spillover.study.external import ExternalSet, LoadedSet

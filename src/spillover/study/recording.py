@@ -3,7 +3,7 @@
 import hashlib
 import platform
 from collections import Counter
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cache
 from importlib.metadata import version
 from typing import Any
@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from spillover import __version__, ranks
-from spillover.data import crafted
 from spillover.data.pixels import Pixels
 from spillover.errors import some
 from spillover.models.devices import describe_device
@@ -125,18 +124,12 @@ class Recorder:
     def _crafted_cells(self, row: Row) -> list[Cell]:
         assert self.crafter is not None
         crafter, job = self.crafter, row.job
-        shards = crafter.sample.shards(job.limit)
-
-        def gathered(name: str) -> Pixels:
-            return np.hstack([crafter.read(job, rows, row.eps, name) for rows in shards])
-
-        images = np.arange(shards[-1].stop)
-        passes = float(gathered("passes").sum() / len(images))
+        images, passes = np.arange(crafter.sample.count(job.limit)), crafter.passes(job, row.eps)
         targeted = job.attack and job.attack.targeted
         goals = crafter.labels_for(job, range(len(images))) if targeted else None
         if job.white_box:
-            rms = float(np.sqrt(gathered("squares").mean()))
-            predictions = {row.targets[0]: gathered("predictions")}
+            rms = float(np.sqrt(crafter.gathered(job, row.eps, "squares").mean()))
+            predictions = {row.targets[0]: crafter.gathered(job, row.eps, "predictions")}
         else:
             rms = self.scores.rms(crafter.sample, self.pieces(row))
             predictions = {t: self.scores.predictions(t, self.pieces(row)) for t in row.targets}
@@ -229,44 +222,6 @@ class Recorder:
         if broken := {cell.target for cell in cells if (cell.predictions < 0).any()}:
             notes.append(f"Non-finite logits were counted as wrong for: {some(sorted(broken))}.")
         return notes
-
-    def export(self) -> None:
-        rows = list(
-            {row.job.title + str(row.eps): row for row in self.schedule.rows if row.export}.values()
-        )
-        if not rows or self.crafter is None:
-            return
-        sample, out, space = (
-            self.crafter.sample,
-            self.workspace.folder.path,
-            self.workspace.lineup.space,
-        )
-        plans = [(row, row.job.attack) for row in rows if row.job.attack]
-        folders = crafted.distinct(
-            crafted.safe_name(f"{row.job.model}_{plan.label}_{row.eps * 255:.0f}")
-            for row, plan in plans
-        )
-        crafted.remove_sets(out)
-        if len(rows) > 1:
-            crafted.write_index(out, folders)
-        for (row, plan), folder in zip(plans, folders, strict=True):
-            count, cell = sample.count(row.job.limit), self._crafted_cells(row)[0]
-            facts = {
-                "surrogate": asdict(replace(self.models[str(row.job.model)], trained={})),
-                "attack": plan.label,
-                "parameters": plan.describe(),
-                "eps": row.eps,
-                "passes": cell.passes,
-                "resize": sample.resize,
-                "classes": space and space.classes,
-            }
-            crafted.write_set(
-                out / folder if len(rows) > 1 else out,
-                (pixels for piece in self.pieces(row) for pixels in piece.load()[0]),
-                sample.images.names[:count],
-                sample.labels[:count],
-                facts,
-            )
 
 
 def _share_positions(

@@ -20,6 +20,7 @@ from spillover.study.checks import check_models
 from spillover.study.config import StudyConfig
 from spillover.study.estimate import estimate
 from spillover.study.explaining import Explainer
+from spillover.study.exporting import export_sets
 from spillover.study.lineup import Lineup
 from spillover.study.preparing import Inputs, Preparation
 from spillover.study.recording import Recorder, pictures_key
@@ -82,7 +83,8 @@ class Study:
         attacks = [[plan.describe() | {"label": plan.label} for plan in each] for each in plans]
         record.settings = resolved_toml(config, attacks)
 
-        recorder.export()
+        if recorder.crafter:
+            export_sets(recorder.crafter, recorder.schedule.rows)
         write_record(workspace.folder, record)
         write_atomically(workspace.folder.path / STUDY_FILE, record.settings)
         write_report(Summary(record), workspace.folder.path)

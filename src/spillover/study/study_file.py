@@ -32,7 +32,7 @@ def read_study(source: str | os.PathLike[str], overrides: Mapping[str, Any]) -> 
         look_in(path.resolve().parent)
     else:
         raise SpilloverError(
-            f"'{source}' is neither a study file nor a preset.{nearest(str(source), preset_names())}"
+            f"'{source}' is no study file or preset.{nearest(str(source), preset_names())}"
             f" Presets: {', '.join(preset_names())}."
         )
     for dotted, value in overrides.items():

@@ -43,7 +43,7 @@ def train(plan: Plan, out: Path, device: torch.device, precision: Precision = "a
 def _open_folder(
     plan: Plan, out: Path, device: torch.device, precision: Precision
 ) -> dict[str, Any]:
-    wanted = plan.description() | {"precision": precision}
+    wanted: dict[str, Any] = plan.description() | {"precision": precision}
     if (out / trained_format.DESCRIPTION).exists():
         record = trained_format.read_description(out)
         changed = [name for name in ("arch", "method", "precision") if record[name] != wanted[name]]

@@ -33,6 +33,8 @@ class Trainer:
         self.optimizer = make_optimizer(network, plan.recipe)
         self.parallel: nn.Module = network
         self.updates = 0
+        norms = (m for m in network.modules() if isinstance(m, nn.BatchNorm2d) and m.momentum)
+        self._momenta = {} if plan.options.pretrained else {m: m.momentum or 0 for m in norms}
         self.loss_sum = torch.zeros((), device=device)
 
     def distribute(self) -> None:
@@ -59,6 +61,9 @@ class Trainer:
             if replay < len(batch.views):
                 pixels = batch.views[replay].to(self.device, non_blocking=True)
                 clean = pixels.permute(0, 3, 1, 2).contiguous() / 255
+            # A plain mean at first, or a short run would be evaluated on the initial statistics.
+            for norm, momentum in self._momenta.items():
+                norm.momentum = max(momentum, 1 / (self.updates + 1))
             with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
                 loss = share * self.method.loss(self._forward, clean, labels, replay)
             self.optimizer.zero_grad()
