@@ -235,3 +235,19 @@ def test_wrong_names_and_failed_downloads_are_explained(monkeypatch):
     monkeypatch.setattr(timm, "create_model", offline)
     with pytest.raises(SpilloverError, match="Could not download .*no route"):
         spillover.load_model("resnet18")
+
+
+def test_a_stock_factory_needs_its_normalisation_stated():
+    Path("stock.toml").write_text('factory = "torchvision.models:squeezenet1_1"')
+    with pytest.raises(SpilloverError, match="never guessed"):
+        spillover.load_model("stock.toml")
+
+
+def test_two_factories_of_one_name_are_not_confused():
+    for folder in map(Path, "xy"):
+        folder.mkdir()
+        (folder / "namesake.py").write_text("from toys import matcher as build")
+        (folder / "card.toml").write_text('factory = "namesake:build"')
+    spillover.load_model("x/card.toml")
+    with pytest.raises(SpilloverError, match="both the module namesake"):
+        spillover.load_model("y/card.toml")

@@ -1,5 +1,6 @@
 """The processes that torchrun started. Without torchrun there is one."""
 
+import atexit
 import os
 from collections.abc import Callable
 from datetime import timedelta
@@ -28,6 +29,7 @@ def join() -> None:
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
         # A rank may wait for hours while another finishes a shard; torchrun notices deaths.
         dist.init_process_group(backend, timeout=timedelta(days=7))
+        atexit.register(dist.destroy_process_group)
 
 
 def gather(value: T) -> list[T]:

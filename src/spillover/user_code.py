@@ -21,14 +21,17 @@ _INSTALLED = [
 
 def look_in(folder: Path) -> None:
     """Let modules be imported from beside a card or a study file."""
-    if str(folder) not in sys.path:
-        sys.path.insert(0, str(folder))
+    if str(folder) in sys.path:
+        sys.path.remove(str(folder))
+    sys.path.insert(0, str(folder))
 
 
-def import_function(reference: str) -> Callable[..., Any]:
+def import_function(reference: str, beside: Path | None = None) -> Callable[..., Any]:
     module, _, name = reference.partition(":")
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
+    if beside:
+        look_in(beside)
     importlib.invalidate_caches()
     try:
         function: Any = reduce(getattr, name.split("."), importlib.import_module(module))
@@ -36,27 +39,24 @@ def import_function(reference: str) -> Callable[..., Any]:
         raise SpilloverError(
             f"Cannot import '{reference}' (as module:function): {first_line(error)}"
         ) from error
+    if beside:
+        own = beside.joinpath(*module.split(".")).with_suffix(".py")
+        loaded = sys.modules[module].__file__
+        if own.exists() and own.resolve() != Path(str(loaded)).resolve():
+            raise SpilloverError(f"{own} and {loaded} are both the module {module}. Rename one.")
     if not callable(function):
         raise SpilloverError(f"'{reference}' is not a function.")
     return function  # type: ignore[no-any-return]
 
 
-_digests: dict[str, tuple[object, str]] = {}
+_as_imported: dict[str, tuple[object, bytes]] = {}
 
 
 def source_digest(module_name: str) -> str:
-    """Covers the module and every module of the user's own that it imports, at any depth.
-
-    It is taken once per import: an edit that this process has not loaded must not name the
-    results of the code that it still runs.
-    """
-    spec = getattr(sys.modules.get(module_name), "__spec__", None)
-    if module_name not in _digests or _digests[module_name][0] is not spec:
-        sources: dict[Path, bytes] = {}
-        _collect(module_name, sources, installed_too=True)
-        digest = hashlib.sha256(b"\0".join(sources.values())).hexdigest()
-        _digests[module_name] = spec, digest
-    return _digests[module_name][1]
+    """Covers the module and every module of the user's own that it imports, at any depth."""
+    sources: dict[Path, bytes] = {}
+    _collect(module_name, sources, installed_too=True)
+    return hashlib.sha256(b"\0".join(sources.values())).hexdigest()
 
 
 def _collect(name: str, sources: dict[Path, bytes], installed_too: bool = False) -> None:
@@ -69,7 +69,12 @@ def _collect(name: str, sources: dict[Path, bytes], installed_too: bool = False)
     path = Path(spec.origin)
     if path in sources or (not installed_too and any(map(path.is_relative_to, _INSTALLED))):
         return
-    sources[path] = path.read_bytes()
+    # Read once per import: an edit not yet loaded must not name the old code's results.
+    if name not in _as_imported or _as_imported[name][0] is not spec:
+        _as_imported[name] = spec, path.read_bytes()
+    sources[path] = _as_imported[name][1]
+    if installed_too and any(map(path.is_relative_to, _INSTALLED)):
+        return
     for imported in _imports(ast.parse(sources[path]), spec.parent or ""):
         _collect(imported, sources)
 

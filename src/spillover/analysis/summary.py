@@ -61,7 +61,8 @@ class Summary(Analysis):
                     f"On {targets} targets, adversarially trained (AT) surrogates left "
                     f"{abs(row.effect):.1f} points {'less' if row.effect >= 0 else 'more'} "
                     "accuracy than their standard (ST) twins, and were stronger in "
-                    f"{row.pairs_agree} of {row.pairs} pairs. The paper's claim is {row.verdict}."
+                    f"{row.units_agree} of {row.units} architectures ({row.pairs_agree} of "
+                    f"{row.pairs} pairs). The paper's claim is {row.verdict}."
                 )
         return sentences
 
@@ -80,9 +81,12 @@ class Summary(Analysis):
             + ("." if np.isnan(noise) else f"; random noise of that budget left {noise:.1f}%.")
         ]
         left = pd.Series({(c.surrogate, c.target): self.accuracy(c) for c in cells})
-        if len(left := left.groupby(level=0).mean()) > 1:
+        # Surrogates may face different targets, so each is compared with the others on its own.
+        lead = (left.groupby(level=1).transform("mean") - left).groupby(level=0).mean()
+        if lead.max() > 0:
             sentences.append(
-                f"The strongest surrogate was {left.idxmin()}, which left {left.min():.1f}%."
+                f"The strongest surrogate was {lead.idxmax()}: it left {lead.max():.1f} points "
+                "less than the mean surrogate did on the same targets."
             )
         return sentences
 

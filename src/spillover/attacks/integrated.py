@@ -23,6 +23,8 @@ from spillover.attacks.iteration import (
 
 GOLDEN = (math.sqrt(5) - 1) / 2
 DARKEST = 1 / 255
+# Warps make early signs waver, so steps that add up to the budget alone would not use it all.
+WARP_REACH = 1.2
 
 
 def path_gradient(
@@ -158,8 +160,8 @@ def mig_warp(
     images: Tensor,
     labels: Tensor,
     eps: Budget,
-    steps: int = 10,
-    path_points: int = 4,
+    steps: int = 25,
+    path_points: int = 2,
     *,
     strength: float = 1.0,
     momentum: float = 1.0,
@@ -176,5 +178,5 @@ def mig_warp(
 
     return iterate(
         model, images, labels, direction, eps=[eps], steps=steps, passes_per_step=path_points,
-        momentum=momentum, targeted=targeted, seed=seed,
+        reach=WARP_REACH, momentum=momentum, targeted=targeted, seed=seed,
     )[0]  # fmt: skip

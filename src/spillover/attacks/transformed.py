@@ -134,7 +134,7 @@ def bsr(
     steps: int = 10,
     *,
     copies: int = 20,
-    blocks: int = 2,
+    blocks: int = 3,
     degrees: float = 24.0,
     momentum: float = 1.0,
     targeted: bool = False,

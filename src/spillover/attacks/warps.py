@@ -18,9 +18,9 @@ def _resample(images: Tensor, matrices: Tensor) -> Tensor:
 def affine(dice: Dice, views: int, strength: float) -> ViewFunction:
     """Rotation, a zoom of each axis, and a shift."""
     angle, zoom_x, zoom_y, x, y = (dice.signed(views, 5) * strength).unbind(-1)
-    cos, sin = (angle * math.radians(20)).cos(), (angle * math.radians(20)).sin()
-    wide, tall = (0.3 * zoom_x).exp(), (0.3 * zoom_y).exp()
-    entries = [wide * cos, -wide * sin, 0.2 * x, tall * sin, tall * cos, 0.2 * y]
+    cos, sin = (angle * math.radians(16)).cos(), (angle * math.radians(16)).sin()
+    wide, tall = (0.24 * zoom_x).exp(), (0.24 * zoom_y).exp()
+    entries = [wide * cos, -wide * sin, 0.16 * x, tall * sin, tall * cos, 0.16 * y]
     matrices = torch.stack(entries, -1).unflatten(-1, (2, 3))
     return lambda images, row, view: _resample(images, matrices[row, view])
 

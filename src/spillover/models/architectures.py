@@ -1,5 +1,6 @@
 """An architecture's name becomes a network: a paper name, a small-image member, or timm's."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,7 +81,7 @@ def find_architecture(name: str) -> Architecture:
     if name == "ViT-Tiny/32":
         return Architecture(name, "vit_tiny_patch16_224", 224, HALF, HALF, fixed_size=True)
     timm_name = (zoo.PAPER[name].weights or "") if name in zoo.PAPER else name
-    timm_name = timm_name.removeprefix("timm/")
+    timm_name = re.sub(r"^(hf[-_]hub:)?timm/", "", timm_name)
     arch, _, tag = timm_name.partition(".")
     tagged = timm.list_pretrained()
     if not timm.is_model(arch) or (tag and timm_name not in tagged):

@@ -22,7 +22,7 @@ from spillover.models.checkpoints import (
 from spillover.models.info import Kind, ModelInfo, Training
 from spillover.models.preprocessing import Preprocessing
 from spillover.settings import Settings
-from spillover.user_code import import_function, look_in, source_digest
+from spillover.user_code import import_function, source_digest
 
 HUB = "hf://"
 
@@ -84,11 +84,6 @@ def open_card(card: Card, folder: Path, name: str) -> tuple[nn.Module, Preproces
     ):  # fmt: skip
         raise SpilloverError(f"{name}: the card's mean and std differ from those in {path}.")
     mean, std = mean or card.mean, std or card.std
-    if not mean and not card.factory:
-        raise SpilloverError(
-            f"{name}: the card needs `mean` and `std`, which are never guessed. "
-            "For a model that takes [0,1] pixels as they are, give mean = [0] and std = [1]."
-        )
 
     architecture = find_architecture(card.arch) if card.arch else None
     size, code = card.size or (architecture.size if architecture else None), ""
@@ -106,6 +101,13 @@ def open_card(card: Card, folder: Path, name: str) -> tuple[nn.Module, Preproces
         assert architecture and weights and size
         outputs, channels = _ends(architecture.outline(1000, size), weights)
         network = architecture.build(outputs, size, channels=channels)
+    # These libraries' networks are known to leave normalisation to their caller.
+    is_stock = type(network).__module__.startswith(("torchvision.", "timm.", "transformers."))
+    if not mean and (is_stock or not card.factory):
+        raise SpilloverError(
+            f"{name}: the card needs `mean` and `std`, which are never guessed. "
+            "For a model that takes [0,1] pixels as they are, give mean = [0] and std = [1]."
+        )
     if weights:
         load_strictly(network, weights, path)
     info = ModelInfo(
@@ -140,8 +142,7 @@ def _locate(weights: str, folder: Path) -> Path:
 
 
 def _from_factory(card: Card, folder: Path) -> nn.Module:
-    look_in(folder)
-    factory = import_function(str(card.factory))
+    factory = import_function(str(card.factory), folder)
     try:
         # Seeded, so that a factory that leaves weights random still gives one model.
         with torch.random.fork_rng([]):

@@ -55,6 +55,13 @@ def describe_device(device: torch.device) -> str:
     return f"{name}, {torch.get_num_threads()} threads{bf16}"
 
 
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """From pinned memory a copy to CUDA does not hold up the host, which can queue more work."""
+    if device.type == "cuda" and tensor.device.type == "cpu":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
 def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)

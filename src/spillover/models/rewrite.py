@@ -25,18 +25,25 @@ def rewrite(network: nn.Module, dtype: torch.dtype, device: torch.device) -> nn.
     for module in network.modules():
         if not isinstance(module, nn.BatchNorm2d):
             module._apply(partial(_cast, dtype=dtype), recurse=False)
-    suit_attention(network, device)
+    suit_device(network, device)
     is_x86 = torch.backends.cpu.get_cpu_capability() in {"AVX2", "AVX512"}
     if device.type == "cpu" and is_x86 and torch.backends.mkldnn.is_available():
         _freeze_convolutions(network, follower, folded)
     return network
 
 
-def suit_attention(network: Any, device: torch.device) -> None:
-    """On a CPU, the backward pass of fused attention is several times slower than plain."""
-    for module in network.modules():
-        if device.type == "cpu" and getattr(module, "fused_attn", False):
+def suit_device(network: Any, device: torch.device) -> None:
+    """Avoid two backward passes that are several times slower on a CPU than they need be."""
+    for module in network.modules() if device.type == "cpu" else ():
+        if getattr(module, "fused_attn", False):
             module.fused_attn = False
+        if type(module) is nn.AdaptiveAvgPool2d and module.output_size in (1, (1, 1)):
+            module.forward = _global_mean  # type: ignore[method-assign,assignment]
+
+
+def _global_mean(x: Tensor) -> Tensor:
+    """The usual pooling hands back a channels-first gradient, which slows the layers before it."""
+    return x.movedim(-3, -1).mean((-3, -2))[..., None, None]
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -73,7 +80,7 @@ def sole_followers(network: nn.Module) -> dict[Any, Any]:
         module = layer.get(node)
         return (
             module is not None
-            and uses[module] == 1
+            and all(uses[inner] == 1 for inner in module.modules())
             and all(owners[id(p)] == 1 for p in module.parameters())
         )
 

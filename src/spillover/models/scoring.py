@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from spillover.models.devices import upload
 from spillover.models.engine import Engine
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ class Scorer:
         fast = model.engine(images.shape[1:], FORWARD_COST * len(images))
         tuning = replace(fast.tuning, dtype="fp32", compiled=False)
         full = Engine(fast.name, model.forward_for(tuning), tuning)
-        images = images.to(model.device, non_blocking=model.device.type == "cuda")
+        images = upload(images, model.device)
         if exact or fast.tuning.dtype == "fp32":
             return _top(_logits(full, images))
 

@@ -194,7 +194,9 @@ def all_tables(summary: Summary) -> list[Table]:
     ]
     if summary.white_box:
         numbers = _flat(tables.white_box_table(summary))
-        caption = "Accuracy (%) under attacks crafted on the model itself."
+        counts = sorted({len(cell.images) for cell in summary.white_box})
+        images = " or ".join(f"{count:,}" for count in counts)
+        caption = f"Accuracy (%) on {images} images, under attacks crafted on the model itself."
         shown = numbers.astype(object).map(show)
         found.append(
             Table(

@@ -67,6 +67,7 @@ class AttackPlanner:
     def __init__(self, steps: int | None, seed: int) -> None:
         self._shared = {"steps": steps, "seed": seed}
         self._salt = ranks.on_first(lambda: uuid.uuid4().hex)
+        self._objects: list[Any] = []
         self.by_label: dict[str, AttackPlan] = {}
 
     def plan(self, attack: Attack) -> AttackPlan:
@@ -97,8 +98,10 @@ class AttackPlanner:
                 return name, function, None
         if attack.function is not None:
             # An object can hold state that no source shows, so its results are never reused.
-            rank_free_id = ranks.on_first(lambda: id(attack.function))
-            return attack.name, attack.function, f"{self._salt}-{rank_free_id}"
+            if attack.function not in self._objects:
+                self._objects.append(attack.function)
+            number = self._objects.index(attack.function)
+            return attack.name, attack.function, f"{self._salt}-{number}"
         if ":" in attack.name:
             function = import_function(attack.name)
             return attack.name, function, source_digest(attack.name.partition(":")[0])

@@ -17,6 +17,7 @@ from spillover.data.pixels import Pixels
 from spillover.errors import SpilloverError, first_line
 from spillover.files import key_of
 from spillover.models.classifier import Classifier
+from spillover.models.devices import upload
 from spillover.models.scoring import as_floats, to_tensor
 from spillover.progress import progress
 from spillover.study.attack_plans import AttackPlan
@@ -104,7 +105,7 @@ class Crafter:
         self, job: Job, model: Classifier | None, clean: Pixels, rows: range
     ) -> dict[str, Any]:
         images = to_tensor(clean)
-        images = as_floats(images.to(model.device) if model else images)
+        images = as_floats(upload(images, model.device) if model else images)
         labels = torch.from_numpy(self.labels_for(job, rows)).to(images.device)
         arrays: dict[str, Any] = {}
         for index, (crafted, passes) in enumerate(self._examples(job, model, images, labels)):

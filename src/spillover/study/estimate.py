@@ -11,6 +11,7 @@ from spillover.data.images import load_images
 from spillover.data.sources import open_data
 from spillover.errors import SpilloverError
 from spillover.models import zoo
+from spillover.models.adapters import TRANSFORMERS_PREFIX
 from spillover.models.architectures import find_architecture
 from spillover.models.catalogue import count_parameters
 from spillover.models.classifier import Classifier
@@ -72,7 +73,11 @@ class _Estimator:
         if isinstance(source, ToTrain):
             architecture = find_architecture(source.arch)
             return source.arch, training_sizes(architecture, source.table, self.data.shared_size)[1]
-        if isinstance(source, str) and ":" not in source and source not in zoo.shipped():
+        if (
+            isinstance(source, str)
+            and not source.startswith(TRANSFORMERS_PREFIX)
+            and source not in zoo.shipped()
+        ):
             arch = zoo.ROBUST[source][0] if source in zoo.ROBUST else source
             return arch, self.config.model_size or find_architecture(arch).size
         return None

@@ -1,10 +1,13 @@
 """Each recipe's optimiser. Weight decay is decoupled in all of them, as in Keras."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
+from spillover.models.devices import has_native_bf16
 from spillover.training.recipes import Recipe
 
 
@@ -26,6 +29,20 @@ def make_optimizer(network: Any, recipe: Recipe) -> torch.optim.Optimizer:
         groups = [{"params": hidden, "weight_decay": decay}, {"params": rest, "use_fallback": True}]
         optimizer = Muon(groups, rate, momentum=0.9, nesterov=True)
     return optimizer
+
+
+class _Fp32ForBf16(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        options = {
+            k: torch.float32 if v is torch.bfloat16 else v for k, v in (kwargs or {}).items()
+        }
+        return func(*args, **options)
+
+
+def step(optimizer: torch.optim.Optimizer, device: torch.device) -> None:
+    """timm's Muon orthogonalises in bf16, which is many times slower where it is emulated."""
+    with nullcontext() if has_native_bf16(device) else _Fp32ForBf16():
+        optimizer.step()
 
 
 def _own(part: object) -> list[nn.Parameter]:

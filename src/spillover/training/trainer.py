@@ -13,11 +13,11 @@ from spillover.models.classifier import Classifier
 from spillover.models.engine import probe_images
 from spillover.models.info import ModelInfo, Precision
 from spillover.models.outputs import unwrap
-from spillover.models.rewrite import suit_attention
+from spillover.models.rewrite import suit_device
 from spillover.models.tuning import best_seconds
 from spillover.training.loader import TrainingBatch
 from spillover.training.methods import METHODS
-from spillover.training.optimizers import make_optimizer
+from spillover.training.optimizers import make_optimizer, step
 from spillover.training.plan import Plan
 
 MEASURE_FROM_UPDATES = 200
@@ -54,12 +54,12 @@ class Trainer:
         return unwrap(self.parallel(ready)).float()
 
     def train_on(self, batch: TrainingBatch) -> None:
-        recipe, labels = self.plan.recipe, batch.labels.to(self.device, non_blocking=True)
+        recipe, labels = self.plan.recipe, devices.upload(batch.labels, self.device)
         # Ranks average their gradients, and their shares of a batch may differ by one image.
         share = len(labels) * ranks.count() / recipe.batch_size
         for replay in range(self.plan.options.replays):
             if replay < len(batch.views):
-                pixels = batch.views[replay].to(self.device, non_blocking=True)
+                pixels = devices.upload(batch.views[replay], self.device)
                 clean = pixels.permute(0, 3, 1, 2).contiguous() / 255
             # A plain mean at first, or a short run would be evaluated on the initial statistics.
             for norm, momentum in self._momenta.items():
@@ -73,7 +73,7 @@ class Trainer:
                 nn.utils.clip_grad_norm_(self.network.parameters(), recipe.clip_norm)
             for group in self.optimizer.param_groups:
                 group["lr"] = recipe.rate_at(self.updates, self.plan.updates_per_epoch)
-            self.optimizer.step()
+            step(self.optimizer, self.device)
             self.updates += 1
             self.loss_sum += loss.detach()
 
@@ -129,7 +129,7 @@ def timing_batch(size: int, batch_size: int, device: torch.device) -> int:
 
 def _placed(network: nn.Module, device: torch.device) -> nn.Module:
     devices.reuse_freed_memory()
-    suit_attention(network, device)
+    suit_device(network, device)
     network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     return network.train()
 
