@@ -4,7 +4,7 @@
     python benchmarks/strength.py cifar10 CIFAR10 OUT
 
 mig-warp was tuned with a MobileNetV2 surrogate, ResNet-18 and ViT-Tiny targets and the last 48
-NIPS images of the seeded order. Its rows here use none of those.
+NIPS images of the seeded order. Its rows here have other surrogates, targets and images.
 """
 
 import sys
@@ -14,29 +14,40 @@ from timing import publish
 import spillover
 
 SHORT_MIG = {"name": "mig", "steps": 10}
+RESNET, VIT = "resnet18.a1_in1k", "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
+SMALL = "cifar10/*-small-*"
+# Targets, then each comparison: surrogates, attack, reference and images.
 STUDIES = {
     "nips": (
-        ["resnet18.a1_in1k", "vit_tiny_patch16_224.augreg_in21k_ft_in1k"],
         [
             "densenet121.tv_in1k",
             "densenet201.tv_in1k",
             "resnet50.a1_in1k",
             "mobilenetv2_100.ra_in1k",
         ],
-        [("mig-fast", SHORT_MIG, 300), ("mig-warp", SHORT_MIG, 224), ("mig-warp", "bsr", 64)],
+        [
+            (RESNET, "mig-fast", SHORT_MIG, 300),
+            (RESNET, "mig-warp", SHORT_MIG, 128),
+            (RESNET, "mig-warp", "bsr", 64),
+            (VIT, "mig-fast", SHORT_MIG, 96),
+            (VIT, "mig-warp", SHORT_MIG, 96),
+        ],
     ),
     "cifar10": (
-        ["cifar10/*-small-*"],
         ["cifar10/*-large-*"],
-        [("mig-fast", "mig", 1000), ("mig-warp", "mig", 1000), ("mig-warp", "bsr", 1000)],
+        [
+            (SMALL, "mig-fast", "mig", 1000),
+            (SMALL, "mig-warp", "mig", 1000),
+            (SMALL, "mig-warp", "bsr", 512),
+        ],
     ),
 }
 
 
 def main(name: str, data: str, out: str) -> None:
-    surrogates, targets, comparisons = STUDIES[name]
+    targets, comparisons = STUDIES[name]
     rows = []
-    for attack, reference, limit in comparisons:
+    for surrogates, attack, reference, limit in comparisons:
         results = spillover.transfer(
             data, surrogates=surrogates, targets=targets, attacks=[attack, reference],
             limit=limit, out=out,

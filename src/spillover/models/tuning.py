@@ -124,9 +124,9 @@ def _trusted(model: "Classifier", shape: Shape, tuning: Tuning, plain: Engine) -
 
 
 def best_seconds(work: Callable[[], object], device: torch.device) -> float:
-    """The quickest of three runs; the first also warms up."""
-    times = []
-    for _ in range(3):
+    """The quickest of three runs, or of two slow ones; the first also warms up."""
+    times: list[float] = []
+    while len(times) < 2 or (len(times) < 3 and sum(times) < 0.5):
         start = time.perf_counter()
         work()
         devices.synchronize(device)
