@@ -123,10 +123,14 @@ def test_random_attacks_raise_the_loss_as_far_as_their_peers(ours, theirs):
     images = F.interpolate(coarse, 32, mode="bilinear")
     labels = model.predict(images)
     torch.manual_seed(0)
-    crafted = images, ours(model, images, labels, EPS), theirs(model)(images, labels).detach()
-    clean, own, peer = (F.cross_entropy(model(x), labels) for x in crafted)
-    assert peer > 3 * clean
-    assert own == pytest.approx(peer, rel=0.25)
+    crafted = ours(model, images, labels, EPS), theirs(model)(images, labels).detach()
+    unwarped = attacks.mi_fgsm(model, images, labels, EPS)
+    clean, own, peer, plain = (
+        F.cross_entropy(model(x), labels).item() for x in (images, *crafted, unwarped)
+    )
+    # Warps cost some white-box loss. The peers draw theirs from slightly other ranges.
+    assert clean < min(own, peer) and max(own, peer) < plain
+    assert abs(own - peer) < 0.3 * (plain - clean)
 
 
 def test_bsr_without_rotation_only_moves_pixels():

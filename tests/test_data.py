@@ -136,6 +136,7 @@ def table(header="filename,label", row="é{i}.PNG,{y}", end="\n"):
     "text",
     [
         table(),
+        table(row="é{i}.PNG,{y:.18e}"),
         "\ufeff" + table(end="\r\n"),
         table("Filename;Label", "é{i}.PNG;{y},0"),
         table("filename\tlabel", "images\\é{i}.PNG\t{y}.0"),
@@ -159,6 +160,7 @@ def test_label_files_as_people_save_them(flat, text):
         (table().replace(",3", ",3.5"), "line 5: the label '3.5'"),
         (table().replace(",3", ",-1"), "line 5: the label '-1'"),
         (table().replace(",3", ",dog"), "line 5: the label 'dog'"),
+        (table(row="é{i}.PNG,{name}").replace("cat", "Cat.", 1), "'cat' and 'Cat.' look like one"),
         (table("a,b"), "needs a header row"),
     ],
 )

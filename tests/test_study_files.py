@@ -117,3 +117,10 @@ def test_a_dry_run_prints_costs_and_writes_nothing(cli):
 def test_the_public_preset_needs_no_training():
     planned = schedule("public")
     assert not planned.lineup.to_train() and len(planned.models) == 6
+
+
+@pytest.mark.parametrize(
+    "path", sorted(Path(__file__).parents[1].glob("studies/*.toml")), ids=lambda p: p.stem
+)
+def test_the_projects_own_studies_are_valid(path):
+    assert schedule(path).jobs

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import re
 import unicodedata
 from collections import defaultdict
@@ -22,6 +23,7 @@ LABEL_COLUMNS = (
     "truelabel", "label", "labels", "class", "classid", "classname", "category", "target",
     "predictionstring",
 )  # fmt: skip
+NUMBER = re.compile(r"[+-]?\d+(\.\d*)?([eE][+-]?\d+)?")
 TITLE_ROWS = 20
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null"}
 
@@ -124,13 +126,32 @@ def labelled_images(table: LabelFile, folder: Path) -> Listing:
 
 
 def _labels(table: LabelFile) -> tuple[Indices, tuple[str, ...] | None]:
-    numbers = [re.fullmatch(r"([+-]?\d{1,9})([.,]0{1,2}|\.0*)?", label) for label in table.labels]
-    if not any(numbers) and not any(re.fullmatch(r"[\d.,+-]+", text) for text in table.labels):
-        return number_classes(table.labels)
-    for line, label, number in zip(table.lines, table.labels, numbers, strict=True):
-        if number is None or int(number[1]) < table.counts_from:
+    # A decimal comma has one or two zeros after it; three would be a thousands mark.
+    texts = [re.sub(r",00?$", "", label) for label in table.labels]
+    if not any(NUMBER.fullmatch(text) for text in texts):
+        return _named(table)
+    numbers = []
+    for line, text in zip(table.lines, texts, strict=True):
+        value = float(text) if NUMBER.fullmatch(text) else math.nan
+        if not (value.is_integer() and table.counts_from <= value < 2**31):
             raise SpilloverError(
-                f"{table.path}, line {line}: the label '{label}' is not a whole number from "
+                f"{table.path}, line {line}: the label '{text}' is not a whole number from "
                 f"{table.counts_from}. Use class numbers throughout, or class names throughout."
             )
-    return np.array([int(n[1]) - table.counts_from for n in numbers if n], dtype=np.int64), None
+        numbers.append(int(value) - table.counts_from)
+    return np.array(numbers, dtype=np.int64), None
+
+
+def _named(table: LabelFile) -> tuple[Indices, tuple[str, ...]]:
+    """One class typed in two ways would otherwise be trained as two."""
+    labels, classes = number_classes(table.labels)
+    spelling: dict[str, str] = {}
+    for name in classes:
+        plain = re.sub(r"[\s_.\x00-]", "", unicodedata.normalize("NFKC", name)).casefold()
+        if len(plain) > 1 and spelling.setdefault(plain, name) != name:
+            line = table.lines[table.labels.index(name)]
+            raise SpilloverError(
+                f"{table.path}, line {line}: '{name}' and '{spelling[plain]}' look like one "
+                "class. Spell it one way."
+            )
+    return labels, classes
