@@ -123,4 +123,4 @@ def test_the_public_preset_needs_no_training():
     "path", sorted(Path(__file__).parents[1].glob("studies/*.toml")), ids=lambda p: p.stem
 )
 def test_the_projects_own_studies_are_valid(path):
-    assert schedule(path).jobs
+    assert schedule(path).clean

@@ -161,3 +161,17 @@ def test_calling_a_classifier_uses_its_own_layers():
     model(images.requires_grad_())
     seen[0].sum().backward()
     assert model.passes == 2 * len(images)
+
+
+def test_a_copy_that_is_slightly_off_never_gives_predictions(monkeypatch):
+    def skewed(*arguments):
+        copied = rewrite(*arguments)
+        copied[-1].bias[0] += 0.05
+        return copied
+
+    monkeypatch.setattr("spillover.models.classifier.rewrite", skewed)
+    network = toys.smooth_net()
+    images = torch.rand(500, 3, 12, 12, generator=torch.Generator().manual_seed(0))
+    model = spillover.load_model(network, precision="bf16")
+    assert model.tuning_for((3, 12, 12), 500).rewritten
+    assert torch.equal(model.predict(images), network(images).argmax(1))

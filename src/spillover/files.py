@@ -80,7 +80,7 @@ def owning(folder: Path, marker: str, kind: str) -> Iterator[None]:
             f"Another process is working in {folder}. Wait for it, or choose another folder."
         ) from None
     try:
-        for leftover in folder.rglob(f".*{PARTIAL}"):
+        for leftover in folder.rglob(f".{'[0-9a-f]' * 32}{PARTIAL}"):
             leftover.unlink(missing_ok=True)
         yield
     finally:

@@ -40,6 +40,11 @@ class _LastSquash(TorchFunctionMode):
             self.before, self.after = args[0], result
         return result
 
+    def gave(self, scores: Tensor) -> bool:
+        if self.after is None:
+            return False
+        return (self.after.data_ptr(), self.after.numel()) == (scores.data_ptr(), scores.numel())
+
 
 @dataclass(frozen=True)
 class Readout:
@@ -53,9 +58,8 @@ class Readout:
             scores = unwrap(network(probe))
         width = scores.shape[1]
         sums_to_one = (scores >= 0).all() and ((scores.float().sum(1) - 1).abs() < 1e-4).all()
-        squashed = squash.after is not None and squash.after.data_ptr() == scores.data_ptr()
         background = may_have_background and width == 1001
-        return cls(max(2, width - background), squashed or bool(sums_to_one), background)
+        return cls(max(2, width - background), squash.gave(scores) or bool(sums_to_one), background)
 
     def logits(self, network: Network, images: Tensor) -> Tensor:
         scores = self._unsquashed(network, images) if self.probabilities else network(images)
@@ -69,6 +73,6 @@ class Readout:
     def _unsquashed(network: Network, images: Tensor) -> Tensor:
         with _LastSquash() as squash:
             scores = unwrap(network(images))
-        if squash.after is not None and squash.after.data_ptr() == scores.data_ptr():
+        if squash.gave(scores):
             return unwrap(squash.before)
         return scores.float().clamp_min(torch.finfo(torch.float32).tiny).log()

@@ -26,6 +26,15 @@ class Scorer:
     def __init__(self) -> None:
         self._largest_error = 0.0
         self._calibrated = 0
+        self._faithful: bool | None = None
+
+    def _is_faithful(self, model: "Classifier", full: Engine, images: Tensor) -> bool:
+        """The fp32 copy has the last word, so it is held to the network itself once."""
+        if self._faithful is None:
+            with _without_tf32(images.device):
+                expected = model(as_floats(images[:2]))
+            self._faithful = torch.allclose(_logits(full, images[:2]), expected, 1e-3, 1e-3)
+        return self._faithful
 
     def predict(self, model: "Classifier", images: Tensor, exact: bool) -> Tensor:
         if not len(images):
@@ -34,6 +43,9 @@ class Scorer:
         tuning = replace(fast.tuning, dtype="fp32", compiled=False)
         full = Engine(fast.name, model.forward_for(tuning), tuning)
         images = upload(images, model.device)
+        if tuning.rewritten and not self._is_faithful(model, full, images):
+            tuning = replace(tuning, rewritten=False)
+            fast = full = Engine(fast.name, model.forward_for(tuning), tuning)
         if exact or fast.tuning.dtype == "fp32":
             return _top(_logits(full, images))
 

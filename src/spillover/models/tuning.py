@@ -101,7 +101,10 @@ def _choose(model: "Classifier", shape: Shape, stage: float) -> Engine:
 
 def _has_hooks(model: "Classifier") -> bool:
     return any(
-        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or "forward" in vars(module)
         for module in model.network.modules()
     )
 
