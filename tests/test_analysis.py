@@ -202,5 +202,9 @@ def test_a_trained_panel_uses_the_models_classes_and_other_images(data, monkeypa
         out="run",
         precision="fp32",
     )
-    assert results.scorecard.n == 13 and results.scorecard.robust_worst_case
+    assert results.scorecard.n == 13 and len(results.scorecard.resistance) == 2
+    record = results.summary.record
+    for accuracy in (40.0, 0.0):
+        record.models["test_resnet-at"].trained["best"]["held_out_pgd_accuracy"] = accuracy
+        assert (Summary(record).scorecard.robust_worst_case is None) == (accuracy == 0)
     assert results.summary.models["test_resnet-at"].trained["classes"] == list(toys.CLASSES[::-1])

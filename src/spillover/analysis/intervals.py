@@ -28,7 +28,11 @@ def wilson(right: Array) -> Estimate:
     count, share = len(right), float(np.mean(right))
     middle = (share + Z**2 / (2 * count)) / (1 + Z**2 / count)
     half = Z * (share * (1 - share) / count + Z**2 / (4 * count**2)) ** 0.5 / (1 + Z**2 / count)
-    return Estimate(100 * share, max(0, 100 * (middle - half)), min(100, 100 * (middle + half)))
+    return Estimate(
+        100 * int(right.sum()) / count,
+        max(0, 100 * (middle - half)),
+        min(100, 100 * (middle + half)),
+    )
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,9 @@ class Matrix:
 
     @property
     def title(self) -> str:
-        return self.attack if self.eps is None else f"{self.attack} at {show_budget(self.eps)}"
+        if self.eps is None:
+            return f"{self.attack} attack"
+        return f"{self.attack} at {show_budget(self.eps)}"
 
 
 class Analysis:

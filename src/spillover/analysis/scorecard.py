@@ -15,7 +15,7 @@ from spillover.store.record import Array, Cell
 
 ACCURACY = ["accuracy", "accuracy_low", "accuracy_high"]
 NO_ROBUST_SURROGATE = (
-    "Resistance to robust surrogates is not measured: the panel has no AT model, and those are "
+    "Resistance to robust surrogates is not measured: the panel has no robust model, and those are "
     'the strongest surrogates. Add one with --panel (a card says training = "AT"), or pass '
     "--train-panel."
 )
@@ -82,6 +82,12 @@ class Scorecard:
         return "".join(frame.round(1).to_html(index=False) for frame in frames if len(frame))
 
 
+def gained_no_robustness(trained: dict[str, Any]) -> bool:
+    """Adversarial training that ended with next to nothing under PGD at its own budget."""
+    accuracy = trained.get("best", {}).get("held_out_pgd_accuracy")
+    return accuracy is not None and accuracy < min(5, 100 / trained["outputs"])
+
+
 def scorecard(analysis: Analysis) -> Scorecard | None:
     audit, record = analysis.record.audit, analysis.record
     if audit is None:
@@ -92,7 +98,9 @@ def scorecard(analysis: Analysis) -> Scorecard | None:
         pairs[cell.surrogate, cell.target].append(cell)
     right = {pair: _all([record.correct(c) for c in cells]) for pair, cells in pairs.items()}
     survived = {s: right[s, model] for s in audit["panel"] if (s, model) in right}
-    robust = [kept for name, kept in survived.items() if record.models[name].training == "AT"]
+    adversarial = [name for name in survived if record.models[name].training == "AT"]
+    failed = [name for name in adversarial if gained_no_robustness(record.models[name].trained)]
+    robust = [survived[name] for name in adversarial if name not in failed]
     resistance = pd.DataFrame(
         [
             [name, record.models[name].training or "", *wilson(kept)]
@@ -112,6 +120,10 @@ def scorecard(analysis: Analysis) -> Scorecard | None:
     worst = wilson(_all(list(survived.values()))) if survived else None
     propensity = float(own.iloc[0]) if len(own) else None
     warnings = _masking(analysis, white_box, transfers) + [NO_ROBUST_SURROGATE] * (not robust)
+    if failed:
+        warnings.append(
+            f"Not counted as robust, since training gave them no robustness: {', '.join(failed)}."
+        )
     if audit["missing"]:
         warnings.append(f"Missing from the panel (no download): {', '.join(audit['missing'])}.")
     return Scorecard(

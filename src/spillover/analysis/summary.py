@@ -75,7 +75,7 @@ class Summary(Analysis):
             f"{cells[0].target}'s" if len({c.target for c in cells}) == 1 else "the targets' mean"
         )
         sentences = [
-            f"Examples transferred with {matrix.title} took {whose} accuracy"
+            f"Transferred examples ({matrix.title}) took {whose} accuracy"
             + ("" if np.isnan(clean) else f" from {clean:.1f}%")
             + f" to {self.measure(cells).value:.1f}%"
             + ("." if np.isnan(noise) else f"; random noise of that budget left {noise:.1f}%.")

@@ -8,6 +8,7 @@ from typing import Any
 
 import jinja2
 
+from spillover.analysis.scorecard import gained_no_robustness
 from spillover.analysis.summary import Summary
 from spillover.files import write_atomically, write_json
 from spillover.models import trained_format
@@ -71,10 +72,12 @@ def training_finding(record: dict[str, Any]) -> list[str]:
         + ("" if robust is None else f", and {robust:.1f}% under PGD at its training budget")
         + f", in epoch {best['epoch']}."
     )
-    return [
-        sentence,
-        *([f"Training stopped early: {record['stopped']}."] if record["stopped"] else []),
-    ]
+    sentences = [sentence]
+    if record["stopped"]:
+        sentences.append(f"Training stopped early: {record['stopped']}.")
+    if gained_no_robustness(record):
+        sentences.append("It is not robust. Train for longer, or with a smaller budget.")
+    return sentences
 
 
 def write_training_report(record: dict[str, Any], folder: Path) -> None:

@@ -35,7 +35,8 @@ def audit_settings(
     differentiable = not isinstance(loaded.network, OnnxNetwork)
     panel, missing, train = list(panel), list[str](), []
     if backbones:
-        train = [{"arch": list(backbones), "pretrained": True, "eps": PANEL_BUDGET}]
+        table = {"arch": list(backbones), "pretrained": True, "eps": PANEL_BUDGET}
+        train = [table | {"size": settings.get("size")}]
         panel += [f"{arch}-{twin}" for arch in backbones for twin in ("st", "at")]
     elif not panel:
         listing = open_data(settings["data"])

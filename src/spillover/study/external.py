@@ -16,7 +16,7 @@ from spillover.store.record import ModelFacts
 from spillover.study.sample import Sample
 from spillover.study.schedule import ExternalRow
 
-UNKNOWN_ATTACK = "examples"
+UNKNOWN_ATTACK = "unknown"
 
 
 @dataclass

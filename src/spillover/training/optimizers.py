@@ -22,8 +22,7 @@ def make_optimizer(network: Any, recipe: Recipe) -> torch.optim.Optimizer:
     elif recipe.optimizer == "adamw":
         optimizer = torch.optim.AdamW(everything, rate, weight_decay=decay, fused=True)
     else:
-        head = network.get_classifier()
-        heads = {p for part in (head if isinstance(head, tuple) else [head]) for p in _own(part)}
+        heads = {p for layer in classifier_layers(network) for p in layer.parameters()}
         hidden = [p for p in everything if p.ndim > 1 and p not in heads]
         rest = [p for p in everything if p.ndim <= 1 or p in heads]
         groups = [{"params": hidden, "weight_decay": decay}, {"params": rest, "use_fallback": True}]
@@ -45,5 +44,12 @@ def step(optimizer: torch.optim.Optimizer, device: torch.device) -> None:
         optimizer.step()
 
 
-def _own(part: object) -> list[nn.Parameter]:
-    return list(part.parameters()) if isinstance(part, nn.Module) else []
+def classifier_layers(network: Any) -> list[nn.Linear | nn.Conv2d]:
+    """Distilled networks have two heads."""
+    head = network.get_classifier()
+    parts = (
+        part
+        for part in (head if isinstance(head, tuple) else [head])
+        if isinstance(part, nn.Module)
+    )
+    return [m for part in parts for m in part.modules() if isinstance(m, nn.Linear | nn.Conv2d)]

@@ -13,6 +13,7 @@ from spillover.errors import SpilloverError
 from spillover.files import key_of
 from spillover.models.architectures import Architecture, find_architecture
 from spillover.models.preprocessing import Preprocessing
+from spillover.training.optimizers import classifier_layers
 from spillover.training.recipes import (
     Method,
     Recipe,
@@ -69,7 +70,14 @@ class Plan:
 
     def network(self) -> nn.Module:
         torch.manual_seed(self.options.seed)
-        return self.architecture.build(self.outputs, self.model_size, self.options.pretrained)
+        network: Any = self.architecture.build(
+            self.outputs, self.model_size, self.options.pretrained
+        )
+        if self.options.pretrained and self.outputs != network.pretrained_cfg["num_classes"]:
+            # timm starts some small heads with logits so large that they wreck the features.
+            for layer in classifier_layers(network):
+                nn.init.normal_(layer.weight, std=0.01)
+        return network  # type: ignore[no-any-return]
 
     def description(self) -> dict[str, Any]:
         listing = self.images.listing
