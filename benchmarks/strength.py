@@ -39,6 +39,7 @@ STUDIES = {
             (SMALL, "mig-fast", "mig", 1000),
             (SMALL, "mig-warp", "mig", 1000),
             (SMALL, "mig-warp", "bsr", 512),
+            (SMALL, "mi-fgsm", "mig", 1000),
         ],
     ),
 }

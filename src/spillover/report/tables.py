@@ -123,7 +123,7 @@ def _claims(summary: Summary) -> Table:
 def _audit(summary: Summary) -> Iterator[Table]:
     if not (card := summary.scorecard):
         return
-    how = f"Per image, the worst of {' and '.join(card.attacks)} at {show_budget(card.eps or 0)}."
+    how = f"Per image, the worst of {', '.join(card.attacks)} at {show_budget(card.eps or 0)}."
     parts = {
         "scorecard": (card.summary(), f"Scorecard of {card.model}", f"{card.n:,} images."),
         "resistance": (card.resistance, "Resistance: its accuracy under each surrogate", how),
