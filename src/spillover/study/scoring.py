@@ -121,12 +121,12 @@ class Scores:
     ) -> None:
         pieces = [piece for entries in shards.values() for piece, _ in entries]
         total, model = sum(len(piece.rows) for piece in pieces), None
-        loaded = ahead(lambda piece: piece.load(), pieces, 1)
         with progress(f"{verb} {target}", total) as advance:
             for start, entries in shards.items():
                 stored = self._stored(job, start)
                 for piece, exact in entries:
-                    batches = [to_tensor(pixels) for pixels in next(loaded)]
+                    # Not read ahead: np.load uses ast, which is not thread-safe in Python 3.11.
+                    batches = [to_tensor(pixels) for pixels in piece.load()]
                     shape = tuple(batches[0].shape[1:])
                     model = model or self.workspace.tuned(target, shape, FORWARD_COST * total)
                     found = [model.predict(batch, exact).numpy() for batch in batches]
