@@ -15,6 +15,7 @@ from rich.progress import (
 )
 
 LOG_EVERY_SECONDS = 30
+BAR_AND_COUNTS = 32
 
 # Names come from users, so nothing printed is read as markup.
 console = Console(
@@ -50,7 +51,9 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[float]
         speed_estimate_period=600,
         redirect_stdout=False,
     )
-    task = bar.add_task(title, total=total, completed=done)
+    half = max(8, (console.width - BAR_AND_COUNTS) // 2)
+    shown = title if len(title) <= 2 * half else f"{title[: half - 1]}…{title[-half:]}"
+    task = bar.add_task(shown, total=total, completed=done)
     logged = time.monotonic()
 
     def advance(count: float) -> None:
