@@ -43,7 +43,7 @@ class Analysis:
         return self.models[cell.target]
 
     def accuracy(self, cell: Cell) -> float:
-        return 100 * float(self.record.correct(cell).mean())
+        return 100 * int(self.record.correct(cell).sum()) / len(cell.images)
 
     def measure(self, cells: Iterable[Cell]) -> Measure:
         """Mean accuracy over the cells, each with equal weight."""

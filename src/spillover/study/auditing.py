@@ -17,7 +17,7 @@ from spillover.progress import say
 IMAGES = 1000
 WHITE_BOX_BUDGETS = [level / 255 for level in (1, 2, 4, 8, 16)]
 # None wins everywhere, so each image takes the worst of them.
-TRANSFER_ATTACKS = ["mig-warp", "mig-fast", "mi-fgsm"]
+TRANSFER_ATTACKS = ["mig-warp", "mig-fast", "pgd-paper"]
 IMAGENET_PANEL = (*zoo.PAPER_SURROGATES, "robust/resnet18-eps4", "robust/resnet50-eps4")
 BACKBONES = ("resnet18.a1_in1k", "mobilenetv2_100.ra_in1k")
 PANEL_BUDGET = 4 / 255
