@@ -1,5 +1,6 @@
 import itertools
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -81,3 +82,11 @@ def test_the_page_opens_with_the_finding(tmp_path):
         r"left (39|40|41)\.\d points less accuracy.*supported", page[: page.index("<img")]
     )
     assert (tmp_path / "figures/architecture-trend.png").exists()
+
+
+def test_a_run_folder_of_format_1_still_opens_whole(cli):
+    shutil.copytree(Path(__file__).parent / "released/run-format-1", "run")
+    released = pd.read_csv("run/results.csv")
+    assert cli("report", "run").status == 0
+    pd.testing.assert_frame_equal(pd.read_csv("run/results.csv")[released.columns], released)
+    assert Path("run/figures/gallery.png").exists()

@@ -15,6 +15,7 @@ from spillover.study.config import StudyConfig
 from spillover.user_code import look_in
 
 PRESETS = Path(__file__).parent / "presets"
+FROM_PYTHON = " from Python>"
 MODEL_KEYS = ("surrogates", "targets", "models", "model", "panel")
 
 
@@ -57,7 +58,7 @@ def _anchored(value: Any, folder: Path, key: str = "") -> Any:
         return {k: v if k == "attacks" else _anchored(v, folder, k) for k, v in value.items()}
     if isinstance(value, list):
         return [_anchored(item, folder, key) for item in value]
-    if not isinstance(value, str) or value == BUILT_IN:
+    if not isinstance(value, str) or value == BUILT_IN or value.endswith(FROM_PYTHON):
         return value
     path = folder / Path(value.strip().replace("\\", "/")).expanduser()
     if key in {"data", "path", "examples"}:
@@ -93,5 +94,5 @@ def _as_text(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     return (
-        value if isinstance(value, str | int | float) else f"<{type(value).__name__} from Python>"
+        value if isinstance(value, str | int | float) else f"<{type(value).__name__}{FROM_PYTHON}"
     )
