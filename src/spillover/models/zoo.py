@@ -50,10 +50,6 @@ PAPER = {
     "ViT-Large/16": PaperModel(304.3, "vit_large_patch16_224.augreg_in21k_ft_in1k"),
 }
 PAPER_SURROGATES = ("DenseNet121", "EfficientNetB0", "MobileNetV2", "ViT-Tiny/16")
-PAPER_TARGETS = (
-    "DenseNet201", "ResNet152", "ResNetRS152", "EfficientNetB7", "EfficientNetV2L",
-    "MobileNetV3Large", "NASNetLarge", "ViT-Base/16",
-)  # fmt: skip
 
 SHIPPED_FOLDER = Path(__file__).parent / "shipped"
 
