@@ -20,6 +20,7 @@ from spillover.store.run_folder import RunFolder
 STUDY = """
 data = "data"
 precision = "fp32"
+device = "cpu"
 allow_chance = true
 steps = 3
 [[train]]
@@ -92,7 +93,11 @@ while status := start("broken", whole * dice.uniform(0.1, 0.25 + kills / 40), si
     kills += 1
 print("kills", kills)
 """
-ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(toys.__file__).parent), "OMP_NUM_THREADS": "1"}
+ENVIRONMENT = os.environ | {
+    "PYTHONPATH": os.pathsep.join([str(Path(toys.__file__).parent), *sys.path]),
+    "OMP_NUM_THREADS": "1",
+    "CUDA_VISIBLE_DEVICES": "",
+}
 
 
 @pytest.fixture
@@ -192,7 +197,8 @@ def test_two_ranks_survive_a_kill_resume_on_one_and_score_as_one(study):
 def test_two_ranks_take_the_updates_of_one_global_batch(study):
     """A ViT has no BatchNorm, whose statistics are per rank on a CPU."""
     Path("vit.toml").write_text(
-        'data = "data"\nprecision = "fp32"\n[[train]]\narch = "vit-small"\nmethod = "free"\n'
+        'data = "data"\nprecision = "fp32"\ndevice = "cpu"\n'
+        '[[train]]\narch = "vit-small"\nmethod = "free"\n'
         'recipe = "paper-cnn"\nsize = 12\nepochs = 1\nbatch_size = 15\nlearning_rate = 0.01'
     )
     result = two_ranks("vit.toml", "--out", "two")

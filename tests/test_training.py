@@ -98,7 +98,8 @@ def test_the_papers_schedules_and_decoupled_decay():
     ("method", "batches"), [("free", 1), ("free", 4), ("pgd", 3), ("trades", 2)]
 )
 def test_a_resumed_run_has_the_unbroken_runs_weights(data, monkeypatch, method, batches):
-    spillover.train("resnet-small", data, out="whole", method=method, **QUICK)
+    options = QUICK | {"method": method, "device": "cpu"}
+    spillover.train("resnet-small", data, out="whole", **options)
     monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr(loop, "LOOK_EVERY_BATCHES", 1)
     train_on, calls = Trainer.train_on, []
@@ -111,10 +112,10 @@ def test_a_resumed_run_has_the_unbroken_runs_weights(data, monkeypatch, method, 
 
     monkeypatch.setattr(Trainer, "train_on", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        spillover.train("resnet-small", data, out="broken", method=method, **QUICK)
+        spillover.train("resnet-small", data, out="broken", **options)
     with pytest.raises(SpilloverError, match="has not finished"):
         spillover.load_model("broken")
-    spillover.train("resnet-small", data, out="broken", method=method, **QUICK)
+    spillover.train("resnet-small", data, out="broken", **options)
     assert len(calls) == record("whole")["updates"] // 2 + 1
     assert weights("broken") == weights("whole")
 

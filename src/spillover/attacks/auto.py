@@ -1,12 +1,12 @@
 """AutoAttack, from pyautoattack."""
 
-import torch
 from torch import Tensor, nn
 
 from spillover.attacks.inputs import checked
 from spillover.attacks.iteration import Budget
 from spillover.budgets import parse_budget
 from spillover.errors import import_extra
+from spillover.models.devices import own_randomness
 
 TARGETED_LOSS_NEEDS = 4
 
@@ -29,6 +29,6 @@ def autoattack(
     if outputs < TARGETED_LOSS_NEEDS:
         suite.attacks_to_run.remove("apgd-t")
     chunk = model.engine(images.shape[1:], 0).chunk
-    with torch.random.fork_rng([]):
+    with own_randomness(model.device):
         crafted: Tensor = suite.run_standard_evaluation(images, labels, batch_size=chunk)[0]
     return crafted.detach().to(images)

@@ -1,40 +1,58 @@
-"""Random numbers that belong to an image, wherever it stands in a batch."""
+"""Random numbers that belong to an image, wherever it stands in a batch and on any device."""
 
 import copy
+import math
+import random
 
 import torch
 from torch import Tensor
 
+FLOAT_BITS = 24
+
 
 class Dice:
-    """One generator per image, seeded by the run's seed and the image's own pixels."""
+    """A hash of the run's seed, the image's own pixels, and a count of the numbers drawn.
+
+    A generator for each image would cost a kernel launch for each image.
+    """
 
     def __init__(self, images: Tensor, seed: int) -> None:
-        self._images, self._seed = images, seed
-        self._generators: list[torch.Generator] = []
+        self._images, self._seed, self._drawn = images, seed, 0
+        self._keys: Tensor | None = None
 
-    def _each(self) -> list[torch.Generator]:
-        if not self._generators:
-            device = self._images.device
-            levels = (self._images.flatten(1) * 255).round_().long()
-            keys = torch.Generator().manual_seed(self._seed)
-            weights = torch.randint(2**31, levels.shape[1:], generator=keys).to(device)
-            seeds = ((levels + 1).mul_(weights).sum(1) % (2**61 - 1)).tolist()
-            self._generators = [torch.Generator(device).manual_seed(seed) for seed in seeds]
-        return self._generators
+    def _next_words(self, count: int) -> Tensor:
+        start = random.Random(int(self._seed)).getrandbits(32) + self._drawn
+        self._drawn += count
+        return _scrambled(torch.arange(start, start + count, device=self._images.device).int())
+
+    def _image_keys(self) -> Tensor:
+        if self._keys is None:
+            levels = (self._images.flatten(1) * 255).round_().int().add_(1)
+            weights = self._next_words(levels.shape[1])
+            self._keys = _scrambled(levels.mul_(weights).sum(1, True, dtype=torch.int32))
+        return self._keys
 
     def uniform(self, *shape: int) -> Tensor:
         """Images x shape, in [0, 1)."""
-        drawn = self._images.new_empty(len(self._each()), *shape)
-        for row, generator in zip(drawn, self._each(), strict=True):
-            row.uniform_(generator=generator)
-        return drawn
+        words = _scrambled(self._image_keys() ^ self._next_words(math.prod(shape)))
+        drawn = words.bitwise_and_(2**FLOAT_BITS - 1).to(self._images.dtype)
+        return drawn.mul_(2**-FLOAT_BITS).view(len(drawn), *shape)
 
     def signed(self, *shape: int) -> Tensor:
         """Images x shape, in [-1, 1)."""
         return self.uniform(*shape).mul_(2).sub_(1)
 
     def of(self, rows: Tensor) -> "Dice":
+        keys = self._image_keys()[rows]
         chosen = copy.copy(self)
-        chosen._generators = [self._each()[row] for row in rows.tolist()]
+        chosen._keys = keys
         return chosen
+
+
+def _scrambled(words: Tensor) -> Tensor:
+    """MurmurHash3's finaliser, in place. torch shifts signed words, so the sign is masked off."""
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, None)):
+        words ^= (words >> shift).bitwise_and_(2 ** (32 - shift) - 1)
+        if factor:
+            words *= factor - 2**32
+    return words

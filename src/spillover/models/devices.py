@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+from contextlib import AbstractContextManager
 from functools import cache
 from pathlib import Path
 
@@ -60,6 +61,11 @@ def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if device.type == "cuda" and tensor.device.type == "cpu":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def own_randomness(device: torch.device) -> AbstractContextManager[None]:
+    """Seeds set inside it leave the caller's random numbers alone."""
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])
 
 
 def synchronize(device: torch.device) -> None:

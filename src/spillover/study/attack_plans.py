@@ -15,7 +15,7 @@ from spillover.study.config import Attack
 from spillover.user_code import import_function, source_digest
 
 # Raise it with any change to what an attack returns.
-VERSION = 1
+VERSION = 2
 NOT_ATTACKS = {"noise", "input_gradients", "integrated_gradients"}
 BUILT_IN: dict[str, Callable[..., Any]] = {
     name.replace("_", "-"): getattr(attacks, name)

@@ -17,7 +17,7 @@ from spillover.data.pixels import Pixels
 from spillover.errors import SpilloverError, first_line
 from spillover.files import key_of
 from spillover.models.classifier import Classifier
-from spillover.models.devices import upload
+from spillover.models.devices import own_randomness, upload
 from spillover.models.scoring import as_floats, to_tensor
 from spillover.progress import progress
 from spillover.study.attack_plans import AttackPlan
@@ -174,7 +174,7 @@ def _users_attack(
     results = []
     for clean, truth in zip(images.split(size), labels.split(size), strict=True):
         try:
-            with torch.random.fork_rng([]), torch.enable_grad():
+            with own_randomness(model.device), torch.enable_grad():
                 torch.manual_seed(seed + int((clean * LEVELS).round().long().sum()))
                 crafted = attack.function(
                     model, clean.clone(), truth.clone(), eps, **attack.parameters

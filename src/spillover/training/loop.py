@@ -15,7 +15,7 @@ from spillover import __version__, ranks
 from spillover.errors import SpilloverError
 from spillover.files import key_of, write_atomically, write_json
 from spillover.models import trained, trained_format
-from spillover.models.devices import describe_device
+from spillover.models.devices import describe_device, own_randomness
 from spillover.models.info import Precision
 from spillover.models.trained_format import CHECKPOINT, METRICS, SPLIT
 from spillover.progress import progress, say
@@ -31,7 +31,7 @@ LOOK_EVERY_BATCHES = 10
 
 def train(plan: Plan, out: Path, device: torch.device, precision: Precision = "auto") -> None:
     """Train into `out`, resume there, or do nothing if it is finished."""
-    with ExitStack() as stack, torch.random.fork_rng([]):
+    with ExitStack() as stack, own_randomness(device):
         ranks.on_first(lambda: stack.enter_context(trained_format.owned(out)))
         record = ranks.on_first(lambda: _open_folder(plan, out, device, precision))
         if not record["finished"]:

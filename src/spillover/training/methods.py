@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spillover.attacks import pgd
 from spillover.attacks.integrated import mig_direction
 from spillover.attacks.iteration import Batch, bounds, sign_step, unit_mean
 from spillover.models.classifier import Classifier
@@ -29,13 +28,24 @@ class Standard:
         self.frozen = frozen
         """The network being trained, seen in eval mode."""
         self.perturbation: Tensor | None = None
-        """What persists across batches."""
+        """What persists across batches. It changes in place, for a CUDA graph's sake."""
 
     def loss(self, forward: Forward, clean: Tensor, labels: Tensor, replay: int) -> Tensor:
         return F.cross_entropy(forward(clean), labels)
 
     def after_backward(self) -> None:
         pass
+
+    def _batch(self, images: Tensor, labels: Tensor) -> Batch:
+        return Batch(self.frozen, self.frozen.engine(images.shape[1:], 0), images, labels)
+
+    def _worst(self, clean: Tensor, gradient_at: Callable[[Tensor], Tensor]) -> Tensor:
+        """Eq. 1 from a random start. `attacks.pgd` checks its input, which would stall a GPU."""
+        size, box = self.options.step_size or self.eps / 4, bounds(clean, self.eps)
+        worst = torch.empty_like(clean).uniform_(-self.eps, self.eps).add_(clean).clamp_(*box)
+        for _ in range(INNER_STEPS):
+            worst = sign_step(worst, gradient_at(worst), size, box)
+        return worst
 
 
 class Free(Standard):
@@ -53,10 +63,10 @@ class Free(Standard):
         return F.cross_entropy(forward(self.perturbed), labels)
 
     def after_backward(self) -> None:
-        assert self.perturbed.grad is not None
+        assert self.perturbed.grad is not None and self.perturbation is not None
         size = self.options.step_size or FREE_STEP * self.eps
         stepped = sign_step(self.perturbed.detach(), self.perturbed.grad, size, self.box)  # Eq. 5
-        self.perturbation = stepped.sub_(self.clean)  # Eq. 6
+        torch.sub(stepped, self.clean, out=self.perturbation)  # Eq. 6
 
 
 class FreeIntegrated(Standard):
@@ -68,8 +78,7 @@ class FreeIntegrated(Standard):
         if replay == 0:
             self.current, self.momentum = clean, torch.zeros_like(clean)
         else:
-            engine = self.frozen.engine(clean.shape[1:], 0)
-            batch = Batch(self.frozen, engine, self.current, labels)
+            batch = self._batch(self.current, labels)
             self.momentum += unit_mean(mig_direction(self.options.path_points)(batch))
             size = self.options.step_size or self.eps / self.options.replays
             self.current = sign_step(self.current, self.momentum, size, bounds(clean, self.eps))
@@ -80,8 +89,7 @@ class Madry(Standard):
     """Madry et al., 2018."""
 
     def loss(self, forward: Forward, clean: Tensor, labels: Tensor, replay: int) -> Tensor:
-        size, seed = self.options.step_size or self.eps / 4, int(torch.randint(2**31, ()))
-        worst = pgd(self.frozen, clean, labels, self.eps, INNER_STEPS, step_size=size, seed=seed)
+        worst = self._worst(clean, self._batch(clean, labels).gradient)
         return F.cross_entropy(forward(worst), labels)
 
 
@@ -89,13 +97,14 @@ class Trades(Standard):
     """Zhang et al., 2019: the clean loss, plus the divergence from the worst neighbour."""
 
     def loss(self, forward: Forward, clean: Tensor, labels: Tensor, replay: int) -> Tensor:
-        size, box = self.options.step_size or self.eps / 4, bounds(clean, self.eps)
-        with torch.no_grad():
-            anchor = self.frozen(clean)
-        worst = torch.empty_like(clean).uniform_(-self.eps, self.eps).add_(clean).clamp_(*box)
-        for _ in range(INNER_STEPS):
-            divergence = _divergence(anchor, self.frozen(worst.requires_grad_()))
-            worst = sign_step(worst.detach(), torch.autograd.grad(divergence, worst)[0], size, box)
+        # Not under no_grad: older autocasts would cache the weights' casts without gradients.
+        anchor = self.frozen(clean).detach()
+
+        def gradient_at(images: Tensor) -> Tensor:
+            images = images.detach().requires_grad_()
+            return torch.autograd.grad(_divergence(anchor, self.frozen(images)), images)[0]
+
+        worst = self._worst(clean, gradient_at)
         natural, perturbed = forward(torch.cat([clean, worst])).chunk(2)
         return F.cross_entropy(natural, labels) + TRADES_BETA * _divergence(natural, perturbed)
 

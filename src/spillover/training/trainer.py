@@ -1,9 +1,11 @@
 """One update of the weights: the method's loss, precision, ranks and the optimiser."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from timm.layers import convert_sync_batchnorm
 from torch import Tensor, nn
 
 from spillover import ranks
@@ -11,6 +13,7 @@ from spillover.errors import SpilloverError
 from spillover.models import devices
 from spillover.models.classifier import Classifier
 from spillover.models.engine import probe_images
+from spillover.models.graphs import Replayed
 from spillover.models.info import ModelInfo, Precision
 from spillover.models.outputs import unwrap
 from spillover.models.rewrite import suit_device
@@ -27,15 +30,21 @@ class Trainer:
     def __init__(self, plan: Plan, network: nn.Module, device: torch.device, bf16: bool) -> None:
         self.plan, self.device, self.bf16 = plan, device, bf16
         self.network = _placed(network, device)
+        if device.type == "cuda" and ranks.count() > 1:
+            # torch's own converter drops the activation that timm keeps inside its norms.
+            convert_sync_batchnorm(network)
         self.frozen = Classifier(network, plan.preprocessing(), ModelInfo(plan.architecture.name))
         self.frozen.readout((3, plan.image_size, plan.image_size))
         self.method = METHODS[plan.method](plan.options, self.frozen)
         self.optimizer = make_optimizer(network, plan.recipe)
         self.parallel: nn.Module = network
         self.updates = 0
-        norms = (m for m in network.modules() if isinstance(m, nn.BatchNorm2d) and m.momentum)
+        kinds = (nn.BatchNorm2d, nn.SyncBatchNorm)
+        norms = (m for m in network.modules() if isinstance(m, kinds) and m.momentum)
         self._momenta = {} if plan.options.pretrained else {m: m.momentum or 0 for m in norms}
         self.loss_sum = torch.zeros((), device=device)
+        alone_on_cuda = device.type == "cuda" and ranks.count() == 1
+        self.replayed = Replayed(self._replays, device) if alone_on_cuda else None
 
     def distribute(self) -> None:
         if ranks.count() == 1:
@@ -43,10 +52,8 @@ class Trainer:
         if self.plan.recipe.batch_size < 2 * ranks.count():
             raise SpilloverError(f"{ranks.count()} ranks need a batch of two images each or more.")
         ranks.join()
-        if self.device.type == "cuda":
-            self.parallel = nn.SyncBatchNorm.convert_sync_batchnorm(self.network)
         self.parallel = nn.parallel.DistributedDataParallel(
-            self.parallel, find_unused_parameters=True
+            self.network, find_unused_parameters=True
         )
 
     def _forward(self, images: Tensor) -> Tensor:
@@ -54,16 +61,26 @@ class Trainer:
         return unwrap(self.parallel(ready)).float()
 
     def train_on(self, batch: TrainingBatch) -> None:
-        recipe, labels = self.plan.recipe, devices.upload(batch.labels, self.device)
+        plan, updates = self.plan, range(self.updates, self.updates + self.plan.options.replays)
+        rates = [plan.recipe.rate_at(update, plan.updates_per_epoch) for update in updates]
+        tensors = [devices.upload(part, self.device) for part in (batch.labels, *batch.views)]
+        # A graph would freeze the norms' momenta, so it waits until they have settled.
+        if self.replayed and 1 / (self.updates + 1) <= min(self._momenta.values(), default=1):
+            self.replayed(devices.upload(torch.tensor(rates), self.device), *tensors)
+        else:
+            self._replays(rates, *tensors)
+        self.updates = updates.stop
+
+    def _replays(self, rates: Sequence[float] | Tensor, labels: Tensor, *views: Tensor) -> None:
+        recipe = self.plan.recipe
         # Ranks average their gradients, and their shares of a batch may differ by one image.
         share = len(labels) * ranks.count() / recipe.batch_size
-        for replay in range(self.plan.options.replays):
-            if replay < len(batch.views):
-                pixels = devices.upload(batch.views[replay], self.device)
-                clean = pixels.permute(0, 3, 1, 2).contiguous() / 255
+        for replay, rate in enumerate(rates):
+            if replay < len(views):
+                clean = views[replay].permute(0, 3, 1, 2).contiguous() / 255
             # A plain mean at first, or a short run would be evaluated on the initial statistics.
             for norm, momentum in self._momenta.items():
-                norm.momentum = max(momentum, 1 / (self.updates + 1))
+                norm.momentum = max(momentum, 1 / (self.updates + replay + 1))
             with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
                 loss = share * self.method.loss(self._forward, clean, labels, replay)
             self.optimizer.zero_grad()
@@ -71,10 +88,7 @@ class Trainer:
             self.method.after_backward()
             if recipe.clip_norm:
                 nn.utils.clip_grad_norm_(self.network.parameters(), recipe.clip_norm)
-            for group in self.optimizer.param_groups:
-                group["lr"] = recipe.rate_at(self.updates, self.plan.updates_per_epoch)
-            step(self.optimizer, self.device)
-            self.updates += 1
+            step(self.optimizer, rate, self.device)
             self.loss_sum += loss.detach()
 
     def state(self) -> dict[str, Any]:
@@ -96,7 +110,9 @@ class Trainer:
 
     def restore(self, state: dict[str, Any]) -> None:
         self.network.load_state_dict(state["weights"])
-        self.optimizer.load_state_dict(state["optimizer"])
+        # The settings follow from the plan and the device, which may be another than before.
+        moments = {"state": state["optimizer"]["state"]}
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | moments)
         self.updates = state["updates"]
         self.loss_sum.fill_(state["loss_sum"])
         if state["perturbation"] is not None:
