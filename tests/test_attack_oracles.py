@@ -118,7 +118,7 @@ def test_admix_matches_torchattack_given_the_same_partners(monkeypatch):
     ids=["dim", "bsr"],
 )
 def test_random_attacks_raise_the_loss_as_far_as_their_peers(ours, theirs):
-    model = spillover.load_model("cifar10/resnet-small-st", precision="fp32")
+    model = spillover.load_model("cifar10/resnet-small-st", precision="fp32", device=CPU)
     coarse = torch.rand(16, 3, 6, 6, generator=torch.Generator().manual_seed(0))
     images = F.interpolate(coarse, 32, mode="bilinear")
     labels = model.predict(images)

@@ -64,6 +64,36 @@ def test_only_work_that_reads_nothing_back_is_replayed():
     assert doubling.graph and not branching.graph
 
 
+@pytest.mark.parametrize("name", ["pgd", "mig", "mig-warp"])
+def test_replayed_passes_are_the_plain_ones(name):
+    images, labels = toys.tensors()
+    model = spillover.load_model(toys.smooth_net().cuda(), precision="bf16")
+    own = type("OwnNetwork", (nn.Sequential,), {})(*model.network)
+    unreplayed = spillover.load_model(own, precision="bf16")
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        for count in (8, 3):
+            found, expected = (
+                attack(name, each, images[-count:], labels[-count:], 0.05)
+                for each in (model, unreplayed)
+            )
+            assert torch.isclose(found, expected).float().mean() > 0.999
+    assert any(each.graph for each in model.engine(images.shape[1:], 0).replayed.values())
+    assert not unreplayed.engine(images.shape[1:], 0).replayed
+
+
+def test_a_compiled_engine_is_trusted_and_replayed():
+    model = spillover.load_model("cifar10/resnet-small-at")
+    engine = model.engine((3, 32, 32), 1e9)
+    assert engine.tuning.compiled
+    plain = spillover.load_model("cifar10/resnet-small-at", precision="fp32").engine((3, 32, 32), 0)
+    for count in range(5, 10):
+        points = torch.rand(count, 3, 32, 32, device=CUDA)
+        labels = torch.arange(count, device=CUDA)
+        found, expected = (each.gradient(points, labels).gradient for each in (engine, plain))
+        assert torch.cosine_similarity(found.flatten(1), expected.flatten(1)).min() > 0.95
+    assert any(each.graph for each in engine.replayed.values())
+
+
 @pytest.mark.parametrize(
     ("method", "recipe"),
     [
@@ -95,16 +125,19 @@ def test_replayed_training_takes_the_updates_of_plain_training(data, method, rec
 @pytest.mark.parametrize("devices", [("cpu", "cuda"), ("cuda", "cpu")])
 def test_training_resumes_on_the_other_device(data, monkeypatch, devices, recipe):
     options = {"method": "free", "recipe": recipe, "size": 12, "batch_size": 8, "epochs": 3}
-    options |= {"precision": "fp32", "learning_rate": 0.003, "out": "m"}
+    options |= {"precision": "fp32", "learning_rate": 0.003}
+    spillover.train("resnet-small", data, device="cpu", out="whole", **options)
     save = loop._Run._save
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(loop._Run, "_save", lambda run: (save(run), 1 / 0))
-        spillover.train("resnet-small", data, device=devices[0], **options)
+        spillover.train("resnet-small", data, device=devices[0], out="m", **options)
     state = torch.cuda.get_rng_state()
-    spillover.train("resnet-small", data, device=devices[1], **options)
-    record = json.loads(Path("m/model.json").read_text())
-    assert record["updates"] == record["planned_updates"]
-    assert record["history"][-1]["train_loss"] < record["history"][0]["train_loss"]
+    spillover.train("resnet-small", data, device=devices[1], out="m", **options)
+    resumed, whole = (json.loads(Path(out, "model.json").read_text()) for out in ("m", "whole"))
+    assert resumed["updates"] == whole["updates"]
+    assert resumed["history"][-1]["train_loss"] == pytest.approx(
+        whole["history"][-1]["train_loss"], rel=0.1
+    )
     assert devices[1] == "cpu" or torch.equal(torch.cuda.get_rng_state(), state)
 
 

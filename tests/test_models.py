@@ -23,6 +23,12 @@ NORMALISATION = "mean = [0.4, 0.5, 0.6]\nstd = [0.2, 0.3, 0.4]\n"
 IMAGES, LABELS = toys.tensors()
 
 
+@pytest.fixture(autouse=True)
+def as_exact_as_a_cpu():
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
 @pytest.fixture(scope="module")
 def network():
     return find_architecture("resnet-small").build(7, 12).eval()
@@ -171,7 +177,7 @@ def test_greyscale_models_see_luma_and_can_be_attacked():
 
 
 def test_nan_logits_are_no_prediction(data):
-    model = Returning(lambda z: z.index_fill(1, torch.tensor([0]), float("nan")))
+    model = Returning(lambda z: z.index_fill(1, z.new_zeros(1).long(), float("nan")))
     assert spillover.load_model(model).predict(IMAGES).tolist() == [-1] * 8
     with pytest.raises(SpilloverError, match="NaN"):
         spillover.robustness(model, data, out="run")

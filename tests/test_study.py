@@ -246,7 +246,7 @@ def test_examples_reach_the_model_untouched(cards):
         "floats.npz", images=(images := (pixels + 0.3).astype(np.float32) / 256), labels=labels
     )
     model, seen = toys.matcher(), []
-    model.register_forward_pre_hook(lambda module, inputs: seen.extend(inputs[0].detach()))
+    model.register_forward_pre_hook(lambda module, inputs: seen.extend(inputs[0].detach().cpu()))
     spillover.transfer(examples="floats.npz", targets=model, out="run")
     for image in torch.from_numpy(images).permute(0, 3, 1, 2):
         assert any(torch.equal(image, other) for other in seen)

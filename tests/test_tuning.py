@@ -31,14 +31,19 @@ def with_statistics(network):
 
 
 def assert_same_function(network, size, channels=3):
-    images = probe_images((channels, size, size + 1 - (size >= 32)), 2, CPU).requires_grad_()
-    results = []
-    for each in (network, rewrite(network, torch.float32, CPU)):
-        output = each(images)
-        weights = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
-        results.append((output, torch.autograd.grad((output * weights).sum(), images)[0]))
-    for expected, found in zip(*results, strict=True):
-        assert (found - expected).norm() <= 2e-3 * expected.norm()
+    def output_and_gradient(network, device):
+        shape = channels, size, size + 1 - (size >= 32)
+        images = probe_images(shape, 2, device).requires_grad_()
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            output = network(images).cpu()
+            weights = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
+            return output, torch.autograd.grad((output * weights).sum(), images)[0].cpu()
+
+    plain = output_and_gradient(network, CPU)
+    for device in {CPU, devices.choose_device(None)}:
+        rewritten = rewrite(copy.deepcopy(network).to(device), torch.float32, device)
+        for expected, found in zip(plain, output_and_gradient(rewritten, device), strict=True):
+            assert (found - expected).norm() <= 2e-3 * expected.norm()
 
 
 @settings(max_examples=60)
@@ -66,6 +71,7 @@ def test_any_convolution_keeps_its_output_and_gradient(
     "name", ["resnet18", "densenet121", "mobilenetv2_050", "tf_efficientnet_b0", "resnetv2_18"]
 )
 def test_timm_networks_are_folded_and_unchanged(name):
+    torch.manual_seed(0)
     network = with_statistics(timm.create_model(name))
     assert len(sole_followers(network)) > 10
     assert_same_function(network, 64)

@@ -34,7 +34,8 @@ def evaluating(network: nn.Module) -> Iterator[None]:
 
 
 class Classifier(nn.Module):
-    """Calling it runs the network's own layers, in eval mode, so hooks on them work.
+    """Calling it runs the network's own layers, in eval mode, so hooks on them work. Images
+    may be on any device, and the logits come back to it.
 
     Attacks and `predict` run on a tuned private copy instead, unless the precision is fp32.
     `passes` counts the images whose gradient was taken, on either path.
@@ -58,9 +59,9 @@ class Classifier(nn.Module):
         self.on_passes: Callable[[int], None] | None = None
         self._may_have_background = may_have_background
         self._readout: Readout | None = None
-        self._forget_copies()
+        self.forget_copies()
 
-    def _forget_copies(self) -> None:
+    def forget_copies(self) -> None:
         self._checksum: object = None
         self._copies: dict[torch.dtype, nn.Module] = {}
         self._tuner = Tuner()
@@ -119,7 +120,7 @@ class Classifier(nn.Module):
             # On the input, so that a loss on hidden features is counted too.
             images = images.view_as(images)
             images.register_hook(lambda gradient: self.count_passes(len(gradient)))
-        return self._plain(images)
+        return self._plain(images.to(self.device)).to(images.device)
 
     def count_passes(self, count: int) -> None:
         self.passes += count
@@ -150,7 +151,7 @@ class Classifier(nn.Module):
             sums = [tensor.detach().sum().float() for tensor in self._tensors()]
             checksum = (self.device, torch.stack(sums).tolist() if sums else None)
             if self._checksum not in (None, checksum):
-                self._forget_copies()
+                self.forget_copies()
             self._checksum = checksum
         return self._tuner.engine(self, tuple(shape), passes)
 
@@ -203,10 +204,10 @@ class Ensemble(Classifier):
         super().__init__(_MeanLogits(members), None, replace(info, **shared), members[0].precision)
         self.members = tuple(members)
 
-    def _forget_copies(self) -> None:
-        super()._forget_copies()
+    def forget_copies(self) -> None:
+        super().forget_copies()
         for member in getattr(self, "members", ()):
-            member._forget_copies()
+            member.forget_copies()
 
     def forward_for(self, tuning: Tuning) -> Forward:
         forwards = [member.forward_for(tuning) for member in self.members]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, NamedTuple, TypeVar
 
 import torch
@@ -10,10 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from spillover.errors import SpilloverError
+from spillover.models.graphs import Replayed
 
 Shape = Sequence[int]
 Forward = Callable[[Tensor], Tensor]
 T = TypeVar("T")
+
+CPU_SIZES, CUDA_SIZES = 8, 4
 
 
 class NoGradientError(SpilloverError):
@@ -54,30 +58,49 @@ class Pass(NamedTuple):
     wrong: Tensor
 
 
+def _one_pass(name: str, forward: Forward, points: Tensor, labels: Tensor) -> Pass:
+    with torch.enable_grad():
+        points = points.detach().requires_grad_()
+        logits = forward(points)
+        odds = log_odds_against(logits, labels)
+        gradient = None
+        if odds.requires_grad:
+            (gradient,) = torch.autograd.grad(odds.sum(), points, allow_unused=True)
+    if gradient is None:
+        raise NoGradientError(name, "its output is cut off from its input")
+    return Pass(odds.detach(), gradient, logits.argmax(1) != labels)
+
+
 class Engine:
-    def __init__(self, name: str, forward: Forward, tuning: Tuning) -> None:
+    def __init__(self, name: str, forward: Forward, tuning: Tuning, replays: bool = False) -> None:
         self.name, self.tuning, self.chunk = name, tuning, tuning.chunk
-        self._forward = forward
+        self._forward, self._pass = forward, partial(_one_pass, name, forward)
+        self._replays = replays
+        self.replayed: dict[tuple[Shape, torch.dtype], Replayed[Pass]] = {}
+
+    def _filled(self, rows: Tensor) -> Tensor:
+        """Each new batch size costs a compilation of every kernel, so sizes are rounded up."""
+        sizes = 1 if self.tuning.compiled else CUDA_SIZES if rows.is_cuda else CPU_SIZES
+        if self.tuning.rewritten and (spare := -len(rows) % max(1, self.chunk // sizes)):
+            return torch.cat([rows, rows[:1].detach().expand(spare, *rows.shape[1:])])
+        return rows
 
     def logits(self, images: Tensor) -> Tensor:
-        # Each new batch size costs a compilation of every kernel, so sizes are rounded up.
-        grain = self.chunk if self.tuning.compiled else max(1, self.chunk // 8)
-        if self.tuning.rewritten and (spare := -len(images) % grain):
-            filler = images[:1].detach().expand(spare, -1, -1, -1)
-            return self._forward(torch.cat([images, filler]))[:-spare]
-        return self._forward(images)
+        return self._forward(self._filled(images))[: len(images)]
 
     def gradient(self, points: Tensor, labels: Tensor, warp: Forward | None = None) -> Pass:
-        with torch.enable_grad():
+        if warp:
             points = points.detach().requires_grad_()
-            logits = self.logits(warp(points) if warp else points)
-            odds = log_odds_against(logits, labels)
-            gradient = None
-            if odds.requires_grad:
-                (gradient,) = torch.autograd.grad(odds.sum(), points, allow_unused=True)
-        if gradient is None:
-            raise NoGradientError(self.name, "its output is cut off from its input")
-        return Pass(odds.detach(), gradient, logits.argmax(1) != labels)
+            with torch.enable_grad():
+                warped = warp(points)
+            found = self.gradient(warped.detach(), labels)
+            return found._replace(gradient=torch.autograd.grad(warped, points, found.gradient)[0])
+        count, points, labels = len(points), self._filled(points), self._filled(labels)
+        if not self._replays:
+            return Pass(*(part[:count] for part in self._pass(points, labels)))
+        if (kind := (points.shape, points.dtype)) not in self.replayed:
+            self.replayed[kind] = Replayed(self._pass, points.device)
+        return Pass(*(part[:count].clone() for part in self.replayed[kind](points, labels)))
 
     def in_chunks(self, count: int, work: Callable[[slice], T]) -> Iterator[tuple[slice, T]]:
         """Do the work a chunk at a time, halving the chunk when the device runs out of memory."""
@@ -90,6 +113,7 @@ class Engine:
                 if self.chunk == 1:
                     raise
                 self.chunk //= 2
+                self.replayed.clear()
                 continue
             yield rows, result
             start = rows.stop

@@ -1,7 +1,9 @@
 """CUDA graphs. A small network's kernels finish sooner than Python can launch them."""
 
+import gc
 import warnings
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Generic, TypeVar
 
 import torch
@@ -11,7 +13,13 @@ T = TypeVar("T")
 
 REHEARSALS = 2
 # A graph holds its memory for good, and work that needs much of it gains nothing.
-MOST_MEMORY_SHARE = 0.25
+MOST_OF_FREE_MEMORY = 0.2
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all graphs, because each stream keeps its own cache of memory."""
+    return torch.cuda.Stream(device)
 
 
 class Replayed(Generic[T]):
@@ -24,7 +32,7 @@ class Replayed(Generic[T]):
 
     def __init__(self, work: Callable[..., T], device: torch.device) -> None:
         self._work, self._device = work, device
-        self._stream = torch.cuda.Stream(device)
+        self._stream = _side_stream(device)
         self._rehearsed, self._recordable = 0, True
         self.graph: torch.cuda.CUDAGraph | None = None
 
@@ -44,7 +52,7 @@ class Replayed(Generic[T]):
         """On the stream that will record, so that libraries set up their workspaces for it."""
         torch.cuda.synchronize()
         torch.cuda.reset_peak_memory_stats()
-        mode = torch.cuda.get_sync_debug_mode()
+        before, mode = torch.cuda.memory_allocated(), torch.cuda.get_sync_debug_mode()
         with warnings.catch_warnings(record=True) as raised, torch.cuda.stream(self._stream):
             warnings.simplefilter("always")
             torch.cuda.set_sync_debug_mode("warn")
@@ -54,13 +62,20 @@ class Replayed(Generic[T]):
                 torch.cuda.set_sync_debug_mode(mode)
         torch.cuda.synchronize()
         reads = any("called a synchronizing" in str(warning.message) for warning in raised)
-        share = torch.cuda.max_memory_allocated() / torch.cuda.mem_get_info()[1]
-        self._recordable = not reads and share < MOST_MEMORY_SHARE
+        needed, free = torch.cuda.max_memory_allocated() - before, torch.cuda.mem_get_info()[0]
+        self._recordable = not reads and needed < MOST_OF_FREE_MEMORY * free
         self._rehearsed += 1
         return result
 
     def _record(self, inputs: Sequence[Tensor]) -> torch.cuda.CUDAGraph:
         self._inputs, graph = [given.clone() for given in inputs], torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
-            self._result = self._work(*self._inputs)
+        # Collecting an older graph in the middle of a recording would break the recording.
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
+                self._result = self._work(*self._inputs)
+        finally:
+            if collecting:
+                gc.enable()
         return graph

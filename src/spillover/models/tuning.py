@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 from spillover.files import key_of, write_json
 from spillover.models import devices
-from spillover.models.engine import Engine, Shape, Tuning, probe_images
+from spillover.models.engine import CUDA_SIZES, Engine, Shape, Tuning, probe_images
 
 if TYPE_CHECKING:
     from spillover.models.classifier import Classifier
@@ -25,6 +25,11 @@ MEASURE_FROM = 4_000
 COMPILE_FROM = 1_000_000
 UNIT_PIXELS = 224 * 224
 VERSION = 1
+# A graph would freeze whatever Python decides, such as a defence's random choices. These
+# libraries' layers decide nothing in eval mode.
+STOCK_LAYERS = (
+    "torch.nn.", "timm.", "torchvision.models.", "torchvision.ops.", "transformers.", "spillover.",
+)  # fmt: skip
 
 
 def cache_folder() -> Path:
@@ -62,7 +67,9 @@ def _pixels(model: "Classifier", shape: Shape) -> int:
 
 
 def _engine(model: "Classifier", tuning: Tuning) -> Engine:
-    return Engine(model.info.name, model.forward_for(tuning), tuning)
+    replays = tuning.rewritten and model.device.type == "cuda"
+    replays = replays and all(type(m).__module__.startswith(STOCK_LAYERS) for m in model.modules())
+    return Engine(model.info.name, model.forward_for(tuning), tuning, replays)
 
 
 def _choose(model: "Classifier", shape: Shape, stage: float) -> Engine:
@@ -159,7 +166,7 @@ def _fastest(model: "Classifier", shape: Shape, rivals: list[Engine]) -> Engine:
 
 def _chunk_that_fits(model: "Classifier", engine: Engine, shape: Shape) -> int:
     """The largest power of two whose activations fill at most half of the free memory."""
-    device, count = model.device, max(1, engine.chunk // 8)
+    device, count = model.device, max(1, engine.chunk // CUDA_SIZES)
     before = torch.cuda.memory_allocated(device)
     torch.cuda.reset_peak_memory_stats(device)
     try:
@@ -170,4 +177,4 @@ def _chunk_that_fits(model: "Classifier", engine: Engine, shape: Shape) -> int:
     per_image = (torch.cuda.max_memory_allocated(device) - before) / count
     free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - before
     fits = max(1, int(free / 2 / per_image))
-    return min(2 * engine.chunk, 1 << (fits.bit_length() - 1))
+    return min(engine.chunk, 1 << (fits.bit_length() - 1))

@@ -156,8 +156,10 @@ class Lineup:
     def release(self) -> None:
         if self._loaded is not None:
             large = count_parameters(self._loaded[1]) > 2_000_000
+            # Its engines refer back to it, and on a GPU they hold much memory.
+            self._loaded[1].forget_copies()
             self._loaded = None
-            # A model and its engines refer to each other, and a collection is not free.
+            # Rewritten layers refer to themselves, and a collection is not free.
             if large:
                 gc.collect()
                 torch.cuda.empty_cache()
