@@ -20,7 +20,6 @@ from spillover.store.run_folder import RunFolder
 STUDY = """
 data = "data"
 precision = "fp32"
-device = "cpu"
 allow_chance = true
 steps = 3
 [[train]]
@@ -36,7 +35,7 @@ models = ["cards/a.toml"]
 """
 # The product's own command, with short shards and checkpoints, and without figures.
 LAUNCHER = """
-import os, signal, sys
+import os, signal, sys, torch
 from spillover import cli, files
 from spillover.report import page
 from spillover.study import preparing
@@ -52,6 +51,10 @@ if os.environ.get("RANK") == "1" and (left := int(os.environ.get("DIE_AFTER", 0)
             os.kill(os.getpid(), signal.SIGKILL)
         train_on(self, batch)
     loop.Trainer.train_on = dying
+
+# NCCL refuses two ranks on one GPU.
+join = torch.distributed.init_process_group
+torch.distributed.init_process_group = lambda backend, **options: join("gloo", **options)
 
 def main(*arguments):
     sys.argv = ["spillover", *arguments]
@@ -194,20 +197,28 @@ def test_two_ranks_survive_a_kill_resume_on_one_and_score_as_one(study):
     assert_same_runs("run", "sharded")
 
 
-def test_two_ranks_take_the_updates_of_one_global_batch(study):
+@pytest.mark.parametrize(("arch", "device"), [("vit-small", "cpu"), ("mobilenet-small", "cuda:0")])
+def test_two_ranks_take_the_updates_of_one_global_batch(study, arch, device):
     """A ViT has no BatchNorm, whose statistics are per rank on a CPU."""
-    Path("vit.toml").write_text(
-        'data = "data"\nprecision = "fp32"\ndevice = "cpu"\n'
-        '[[train]]\narch = "vit-small"\nmethod = "free"\n'
-        'recipe = "paper-cnn"\nsize = 12\nepochs = 1\nbatch_size = 15\nlearning_rate = 0.01'
+    if device != "cpu" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    Path("one.toml").write_text(
+        f'data = "data"\nprecision = "fp32"\ndevice = "{device}"\n[[train]]\narch = "{arch}"\n'
+        'method = "free"\nrecipe = "paper-cnn"\nsize = 12\nepochs = 1\nbatch_size = 15\n'
+        "learning_rate = 0.01"
     )
-    result = two_ranks("vit.toml", "--out", "two")
-    assert result.returncode == 0, result.stderr[-3000:]
-    spillover.Study.from_file("vit.toml").run("one")
+    gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+    exact = {"CUDA_VISIBLE_DEVICES": gpus, "NVIDIA_TF32_OVERRIDE": "0"}
+    for result in (
+        two_ranks("one.toml", "--out", "two", **exact),
+        python("launcher.py", "run", "one.toml", "--out", "one", **exact),
+    ):
+        assert result.returncode == 0, result.stderr[-3000:]
     one, two = (
         safetensors.torch.load_file(next(Path(run).glob("models/*/last*")))
         for run in ("one", "two")
     )
+    assert one.keys() == two.keys()
     assert max((one[key] - two[key]).abs().max() for key in one) < 1e-4
 
 

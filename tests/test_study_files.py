@@ -124,3 +124,27 @@ def test_the_public_preset_needs_no_training():
 )
 def test_the_projects_own_studies_are_valid(path):
     assert schedule(path).clean
+
+
+def test_lists_of_budgets_and_seeds_train_one_model_each():
+    def models(**table):
+        (table,) = spillover.Study(train={"arch": "vit-small"} | table).config.train
+        return {m.name: (round(255 * m.options.eps), m.options.seed) for m in table.models()}
+
+    assert models(eps="4/255", seed=3) == {"vit-small-st": (4, 3), "vit-small-at": (4, 3)}
+    assert models(eps=["1/255", "4/255"], seed=[0, 5]) == {
+        "vit-small-st-seed0": (1, 0), "vit-small-st-seed5": (1, 5),
+        "vit-small-at-eps1-seed0": (1, 0), "vit-small-at-eps1-seed5": (1, 5),
+        "vit-small-at-eps4-seed0": (4, 0), "vit-small-at-eps4-seed5": (4, 5),
+    }  # fmt: skip
+    assert list(models(eps=["1/255", "4/255"], name="e{eps}s{seed}")) == ["e0s0", "e1s0", "e4s0"]
+    with pytest.raises(SpilloverError, match="makes one model"):
+        spillover.train("vit-small", "data", out="m", seed=[0, 1])
+
+
+def test_a_renamed_model_is_not_trained_again(data):
+    table = {"arch": "resnet-small", "method": "standard", "epochs": 1, "replays": 1}
+    for name in ("first", "second"):
+        results = spillover.Study(data=data, train=table | {"name": name}).run("run")
+    assert len(list(Path("run/models").iterdir())) == 1
+    assert list(results.summary.models) == ["second"]

@@ -126,12 +126,14 @@ def train(
     """Train one model into `out`, which then names it in every other command."""
     settings = {"train": {"arch": arch, "method": method, **options}, "precision": precision}
     (table,), folder = StudyConfig.checked(settings).train, Path(out).expanduser()
+    model, *others = table.models()
+    if others:
+        raise SpilloverError("`train` makes one model. For several, use [[train]] in a study.")
     find_architecture(arch)
-    images = load_training_images(open_data(data, "train"), table.limit, table.seed, skip_corrupt)
+    listing, chosen = open_data(data, "train"), model.options
+    images = load_training_images(listing, chosen.limit, chosen.seed, skip_corrupt)
     for note in skipped_notes(images):
         say(note)
-    loop.train(
-        make_plan(arch, method, table.options(), images), folder, choose_device(device), precision
-    )
+    loop.train(make_plan(arch, method, chosen, images), folder, choose_device(device), precision)
     ranks.on_first(lambda: rebuild_report(folder))
     return folder

@@ -2,15 +2,26 @@
 
 import re
 import tomllib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    field_validator,
+    model_validator,
+)
 
+from spillover.budgets import LEVELS
 from spillover.data.labels import ClassOrder
 from spillover.data.pixels import Resize
 from spillover.models.info import Kind, Precision, Training
 from spillover.settings import Budget, Settings
-from spillover.training.recipes import Method, TrainingOptions
+from spillover.training.recipes import TRAINING_BUDGET, Method, TrainingOptions
 
 DEFAULT_TRANSFER_ATTACK = "mig-fast"
 TRANSFER_BUDGET = 16 / 255
@@ -72,21 +83,43 @@ def _examples_table(given: Any) -> Any:
     return given | {"path": str(given["path"])} if "path" in given else given
 
 
+@dataclass(frozen=True)
+class ToTrain:
+    name: str
+    arch: str
+    method: Method
+    options: TrainingOptions
+
+
 class Train(TrainingOptions):
-    """One model for each architecture and method."""
+    """One model for each architecture, method, budget and seed. `standard` has no budget."""
 
     arch: list[str] = Field(min_length=1)
     method: list[Method] = Field(["standard", "free"], min_length=1)
+    eps: list[Budget] = Field([TRAINING_BUDGET], min_length=1)  # type: ignore[assignment]
+    seed: list[NonNegativeInt] = Field([0], min_length=1)  # type: ignore[assignment]
     name: str = "{arch}-{method}"
     public: bool = False
     """Take public weights for `standard` where they exist, as the paper does."""
 
-    def name_of(self, arch: str, method: Method) -> str:
-        short = {"standard": "st", "free": "at"}.get(method, method)
-        return self.name.replace("{arch}", arch).replace("{method}", short)
+    def models(self) -> Iterator[ToTrain]:
+        shared = {key: getattr(self, key) for key in TrainingOptions.model_fields}
+        for arch, method in product(self.arch, self.method):
+            for eps, seed in product(self.eps[:1] if method == "standard" else self.eps, self.seed):
+                options = TrainingOptions(**shared | {"eps": eps, "seed": seed})
+                yield ToTrain(self._name_of(arch, method, eps, seed), arch, method, options)
 
-    def options(self) -> TrainingOptions:
-        return TrainingOptions(**{key: getattr(self, key) for key in TrainingOptions.model_fields})
+    def _name_of(self, arch: str, method: Method, eps: float, seed: int) -> str:
+        name, is_standard = self.name, method == "standard"
+        if len(self.eps) > 1 and not is_standard and "{eps}" not in name:
+            name += "-eps{eps}"
+        if len(self.seed) > 1 and "{seed}" not in name:
+            name += "-seed{seed}"
+        short = {"standard": "st", "free": "at"}.get(method, method)
+        levels = f"{0 if is_standard else eps * LEVELS:.6g}"
+        for key, text in {"arch": arch, "method": short, "eps": levels, "seed": str(seed)}.items():
+            name = name.replace(f"{{{key}}}", text)
+        return name
 
 
 class Robustness(Settings):

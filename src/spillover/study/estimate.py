@@ -22,8 +22,8 @@ from spillover.models.info import Precision
 from spillover.models.preprocessing import Preprocessing
 from spillover.models.tuning import REWRITE_FROM, UNIT_PIXELS, best_seconds, seconds_per_pass
 from spillover.progress import progress
+from spillover.study.config import ToTrain
 from spillover.study.external import open_external
-from spillover.study.lineup import ToTrain
 from spillover.study.schedule import Schedule
 from spillover.training.methods import passes_per_update
 from spillover.training.plan import held_out_count, training_rows, training_sizes
@@ -109,7 +109,7 @@ class _Estimator:
         source, config = self.lineup.sources[name], self.config
         if isinstance(source, ToTrain):
             architecture, arch = find_architecture(source.arch), source.arch
-            size = training_sizes(architecture, source.table, self.data.shared_size)[1]
+            size = training_sizes(architecture, source.options, self.data.shared_size)[1]
         elif _downloads(source):
             arch = zoo.ROBUST[source][0] if source in zoo.ROBUST else source
             size = find_architecture(arch).size
@@ -126,7 +126,7 @@ class _Estimator:
         )
 
     def training_row(self, name: str, model: ToTrain) -> list[Any]:
-        architecture, options = find_architecture(model.arch), model.table
+        architecture, options = find_architecture(model.arch), model.options
         images = _count(self.data.training, options.limit)
         images -= held_out_count(images)
         recipe = resolve_recipe(options, architecture.is_vit(), images)

@@ -29,16 +29,8 @@ from spillover.models.engine import probe_images
 from spillover.models.loading import check_class_count, is_on_disk, load_model
 from spillover.names import distinct
 from spillover.store.record import ModelFacts
-from spillover.study.config import StudyConfig, Train
-from spillover.training.recipes import Method
+from spillover.study.config import StudyConfig, ToTrain
 from spillover.user_code import source_digest
-
-
-@dataclass(frozen=True)
-class ToTrain:
-    arch: str
-    method: Method
-    table: Train
 
 
 @dataclass(frozen=True)
@@ -60,24 +52,23 @@ class Lineup:
         self._left_out: set[str] = set()
         self._loaded: tuple[str, Classifier] | None = None
         for table in config.train:
-            for arch in table.arch:
-                for method in table.method:
-                    self._declare(table, arch, method)
+            for model in table.models():
+                self._declare(model, table.public)
         if unknown := set(config.only) - {arch for table in config.train for arch in table.arch}:
             raise SpilloverError(f"`only` names what no [[train]] table has: {some(unknown)}.")
         self._declared = list(self.sources)
         self._names = self._name_all(list(_references(config)))
 
-    def _declare(self, table: Train, arch: str, method: Method) -> None:
-        name = table.name_of(arch, method)
+    def _declare(self, model: ToTrain, public: bool) -> None:
+        name, arch = model.name, model.arch
         if name in self.sources:
             raise SpilloverError(f"Two trained models are named '{name}'. Give each a `name`.")
         if self.config.only and arch not in self.config.only:
             self._left_out.add(name)
-        elif find_architecture(arch).has_weights and table.public and method == "standard":
+        elif find_architecture(arch).has_weights and public and model.method == "standard":
             self.sources[name] = arch
         else:
-            self.sources[name] = ToTrain(arch, method, table)
+            self.sources[name] = model
 
     def _parts(self, reference: Any) -> list[Any]:
         """An ensemble is written a+b, or as a list."""

@@ -84,7 +84,7 @@ class Preparation:
         return int(height), int(width)
 
     def _training_images(self) -> dict[int | None, Images]:
-        limits = dict.fromkeys(model.table.limit for model in self.lineup.to_train().values())
+        limits = dict.fromkeys(model.options.limit for model in self.lineup.to_train().values())
         if not limits:
             return {}
         listing, config = open_data(self.config.data, "train"), self.config
@@ -141,19 +141,21 @@ class Preparation:
     def _train(self, training: dict[int | None, Images], space: LabelSpace) -> None:
         lineup, plans = self.lineup, {}
         for name, model in lineup.to_train().items():
-            images = training[model.table.limit]
+            images = training[model.options.limit]
             if lineup.described:
                 # The new models must number their outputs as the given ones do.
                 labels = self._labels(images.listing, space)
                 relabelled = replace(images.listing, labels=labels, classes=space.classes)
                 images = replace(images, listing=relabelled)
-            plans[name] = make_plan(
-                model.arch, model.method, model.table.options(), images, space.outputs
-            )
+            plans[name] = make_plan(model.arch, model.method, model.options, images, space.outputs)
         lineup.release()
         for name, plan in plans.items():
             key = key_of(plan.description()["key"], self.config.precision)[:8]
-            out = self.workspace.folder.path / "models" / f"{safe_name(name)}-{key}"
+            models = self.workspace.folder.path / "models"
+            out = models / f"{safe_name(name)}-{key}"
+            if not out.exists():
+                # An earlier study may have trained this very model under another name.
+                out = min(models.glob(f"*-{key}"), default=out)
             loop.train(plan, out, lineup.device, self.config.precision)
             lineup.sources[name] = out
 

@@ -10,6 +10,7 @@ from spillover.settings import Budget, Settings
 
 Method = Literal["standard", "free", "pgd", "trades", "free-ig"]
 RecipeName = Literal["quick", "fine-tune", "paper-cnn", "paper-vit", "paper"]
+TRAINING_BUDGET = 2 / 255
 
 
 class TrainingOptions(Settings):
@@ -19,7 +20,7 @@ class TrainingOptions(Settings):
     pretrained: bool = False
     epochs: int | None = Field(None, ge=1)
     replays: int = Field(4, ge=1)
-    eps: Budget = 2 / 255
+    eps: Budget = TRAINING_BUDGET
     step_size: Budget | None = None
     path_points: int = Field(16, ge=1)
     batch_size: int | None = Field(None, ge=2)
