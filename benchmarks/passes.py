@@ -3,6 +3,7 @@
     python benchmarks/passes.py NIPS2017 [MODEL ...]
 
 Each contender is warmed up on the same job, shortened. Peers get the better of two batch sizes.
+On a GPU, `pgd-few` is one call on too few images to fill it.
 """
 
 import statistics
@@ -10,7 +11,7 @@ import sys
 
 import timm
 import torch
-from timing import isolated, publish, sample, seconds
+from timing import ON_GPU, isolated, publish, sample, seconds
 from torch.utils.flop_counter import FlopCounterMode
 from torchvision.transforms import Normalize
 
@@ -25,7 +26,8 @@ MODELS = [
     "vit_tiny_patch16_224.augreg_in21k_ft_in1k",
 ]
 EPS = 16 / 255
-SCALE = 16 if torch.cuda.is_available() else 1
+SCALE = 8 if ON_GPU else 1
+FEW = 32
 
 
 def stock(name: str) -> torch.nn.Module:
@@ -53,24 +55,27 @@ def peer_rates(name: str, data: str) -> dict[str, float]:
 
     def rate(attack, batch: int, steps: int, timed_steps: int) -> float:
         """Every step costs the same, so a few of them give the time of all."""
-        x, y = images[: batch * SCALE], labels[: batch * SCALE]
+        x, y = images[:batch], labels[:batch]
         attack(x, y, 1)
         return len(x) * timed_steps / steps / seconds(lambda: attack(x, y, timed_steps))
+
+    def best_pgd(*batches: int) -> float:
+        peers = pgd, foolbox_pgd
+        return max(rate(f, n, 20, 10 if ON_GPU else 32 // n) for f in peers for n in batches)
 
     @torch.no_grad()
     def scoring(batch: int) -> float:
         model(images[:batch])
         return len(images) / seconds(lambda: [model(x).argmax(1) for x in images.split(batch)])
 
-    same_mig = max(rate(mig, 1, 10, 3), rate(mig, 2, 10, 1))
-    return {
+    same_mig = max(rate(mig, SCALE, 10, 3), rate(mig, 2 * SCALE, 10, 3 if ON_GPU else 1))
+    rates = {
         "mig": same_mig,
         "mig-fast": same_mig,
-        "pgd": max(
-            rate(f, batch, 20, 32 // batch) for f in (pgd, foolbox_pgd) for batch in (8, 16)
-        ),
+        "pgd": best_pgd(128, 256) if ON_GPU else best_pgd(8, 16),
         "scoring": max(scoring(batch * SCALE) for batch in (8, 32)),
     }
+    return rates | ({"pgd-few": best_pgd(FEW)} if ON_GPU else {})
 
 
 def own_rates(name: str, data: str) -> dict[str, float]:
@@ -78,17 +83,19 @@ def own_rates(name: str, data: str) -> dict[str, float]:
     model.engine(images.shape[1:], 10_000)
 
     def rate(attack, count: int, **options) -> float:
-        x, y = images[: count * SCALE], labels[: count * SCALE]
-        attack(model, x, y, EPS, **options | {"steps": 1})
+        x, y = images[:count], labels[:count]
+        attack(model, x, y, EPS, **options | {"steps": 3 if ON_GPU else 1})
         return len(x) / seconds(lambda: attack(model, x, y, EPS, **options))
 
-    model.predict(images[:32])
-    return {
-        "mig": rate(attacks.mig, 2, steps=10),
-        "mig-fast": rate(attacks.mig_fast, 16),
-        "pgd": rate(attacks.pgd, 16),
+    few, many = (64, 256) if ON_GPU else (2, 16)
+    model.predict(images if ON_GPU else images[:32])
+    rates = {
+        "mig": rate(attacks.mig, few, steps=10),
+        "mig-fast": rate(attacks.mig_fast, many),
+        "pgd": rate(attacks.pgd, many),
         "scoring": len(images) / seconds(lambda: model.predict(images)),
     }
+    return rates | ({"pgd-few": rate(attacks.pgd, FEW)} if ON_GPU else {})
 
 
 def ceiling() -> float:

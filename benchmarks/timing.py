@@ -17,6 +17,8 @@ from spillover.models.devices import choose_device, describe_device, synchronize
 from spillover.models.scoring import as_floats, to_tensor
 
 RESULTS = Path(__file__).parent / "results"
+# Unlike is_available, this does not start CUDA, which must not happen before a fork.
+ON_GPU = torch.cuda.device_count() > 0
 warnings.simplefilter("ignore")
 
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from timing import isolated, publish, seconds
+from timing import ON_GPU, isolated, publish, seconds
 from torchvision import datasets, transforms
 
 from spillover.data import images as images_module
@@ -28,6 +28,7 @@ from spillover.training.recipes import TrainingOptions
 from spillover.training.trainer import Trainer, prefers_bf16
 
 EPS, STEP, REPLAYS = 2 / 255, 0.6 / 255, 4
+WARM_UP_BATCHES = 6 if ON_GPU else 1
 
 
 class InMemory(datasets.VisionDataset):
@@ -84,7 +85,7 @@ def plain(arch: str, data: str, batch: int, batches: int) -> float:
                 delta.add_(STEP * perturbed.grad.sign()).clamp_(-EPS, EPS)
                 optimizer.step()
 
-    train(1)
+    train(WARM_UP_BATCHES)
     return batches * REPLAYS / seconds(lambda: train(batches))
 
 
@@ -98,7 +99,8 @@ def own(arch: str, data: str, batch: int, batches: int) -> tuple[float, float]:
         plan.images, plan.image_size, plan.recipe, flip=True, views=1, seed=0
     )
     epoch = loader.epoch(0)
-    trainer.train_on(next(epoch))
+    for each in islice(epoch, WARM_UP_BATCHES):
+        trainer.train_on(each)
     training = seconds(lambda: [trainer.train_on(each) for each in islice(epoch, batches)])
     loading = seconds(lambda: list(islice(loader.epoch(1), batches)))
     return batches * REPLAYS / training, 100 * loading / training
@@ -107,9 +109,9 @@ def own(arch: str, data: str, batch: int, batches: int) -> tuple[float, float]:
 if __name__ == "__main__":
     rows = []
     for case in (
-        ("resnet-small", sys.argv[1], 128, 30),
-        ("resnet-large", sys.argv[1], 128, 15),
-        ("resnet18", sys.argv[2], 32, 2),
+        ("resnet-small", sys.argv[1], 128, 100 if ON_GPU else 30),
+        ("resnet-large", sys.argv[1], 128, 100 if ON_GPU else 15),
+        ("resnet18", sys.argv[2], *((256, 10) if ON_GPU else (32, 2))),
     ):
         baseline, (rate, loading) = isolated(plain, *case), isolated(own, *case)
         rows.append(

@@ -9,14 +9,14 @@ import sys
 import tempfile
 
 import torch
-from timing import isolated, publish, sample, seconds
+from timing import ON_GPU, isolated, publish, sample, seconds
 
 import spillover
 
-MODEL, IMAGES = "cifar10/resnet-large-at", 2000
+MODEL, IMAGES = "cifar10/resnet-large-at", 10_000 if ON_GPU else 2000
 BUDGETS = [level / 255 for level in range(1, 6)]
 # A peer spends the same on every image, so a part of them gives its time.
-PEER_IMAGES = 256
+PEER_IMAGES, PEER_BATCH = (2048, 2048) if ON_GPU else (256, 128)
 
 
 def own(data: str, precision: str) -> tuple[float, list[float]]:
@@ -36,7 +36,7 @@ def peer(data: str, library: str) -> float:
 
     def table(steps: int) -> None:
         for eps in BUDGETS[: 5 if steps > 1 else 1]:
-            for x, y in zip(images.split(128), labels.split(128), strict=True):
+            for x, y in zip(images.split(PEER_BATCH), labels.split(PEER_BATCH), strict=True):
                 if library == "foolbox":
                     attack = foolbox.attacks.LinfPGD(rel_stepsize=1 / 8, steps=steps)
                     attack(foolbox.PyTorchModel(model, (0, 1), x.device), x, y, epsilons=eps)

@@ -20,6 +20,13 @@ def twins(archs):
     }
 
 
+def trained(name, level, seed):
+    training = "AT" if level else "ST"
+    record = {"method": "free" if level else "standard", "training": training, "history": []}
+    record |= {"options": {"eps": f"{level or 2}/255", "seed": seed}, "recipe": {}, "images": {}}
+    return ModelFacts(name, training, "resA", weights=[name], trained=record)
+
+
 def cell(surrogate, target, right, attack="mig", eps=16 / 255):
     role = attack if not surrogate else "white-box" if surrogate == target else "transfer"
     return Cell(

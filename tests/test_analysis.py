@@ -208,3 +208,27 @@ def test_a_trained_panel_uses_the_models_classes_and_other_images(data, monkeypa
         record.models["test_resnet-at"].trained["best"]["held_out_pgd_accuracy"] = accuracy
         assert (Summary(record).scorecard.robust_worst_case is None) == (accuracy == 0)
     assert results.summary.models["test_resnet-at"].trained["classes"] == list(toys.CLASSES[::-1])
+
+
+def test_regimes_pool_seeds_and_nothing_else():
+    models, cells = records.twins(["resA", "denA"]), []
+    left = {(0, 0): 40, (0, 1): 50, (2, 0): 10, (2, 1): 30, (4, 0): 5}
+    for (level, seed), accuracy in left.items():
+        name = f"net{level}-seed{seed}"
+        models[name] = records.trained(name, level, seed)
+        cells += [
+            records.cell(name, "denA-AT", np.arange(100) < accuracy),
+            records.cell(name, "denA-ST", np.arange(100) < 2),
+            records.cell(name, "resA-AT", np.ones(100, bool)),
+            records.cell(name, name, np.arange(100) < 10 * level, "pgd"),
+        ]
+    table = Summary(records.record_of(models, cells)).regimes.set_index(["measure", "regime"])
+    on_robust = table.loc["transfer to AT", ["seeds", "accuracy", "lowest_seed", "highest_seed"]]
+    assert on_robust.T.to_dict("list") == {
+        "net0": [2, 45, 40, 50], "net2": [2, 20, 10, 30], "net4": [1, 5, 5, 5],
+    }  # fmt: skip
+    assert table.loc["white-box"].accuracy.tolist() == [0, 20, 40]
+    assert (255 * table.loc["white-box"].training_eps).round().tolist() == [0, 2, 4]
+    for name in ("net0-seed1", "net2-seed1", "net4-seed0"):
+        models[name].trained = {}
+    assert Summary(records.record_of(models, cells)).regimes.empty

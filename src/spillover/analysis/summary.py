@@ -7,6 +7,7 @@ import pandas as pd
 
 from spillover.analysis import claims, mechanism, tables
 from spillover.analysis.matrices import Analysis, Matrix
+from spillover.analysis.regimes import regime_table
 from spillover.analysis.scorecard import Scorecard, scorecard
 from spillover.budgets import show_budget
 
@@ -25,6 +26,10 @@ class Summary(Analysis):
     @cached_property
     def claims(self) -> pd.DataFrame:
         return claims.verdicts(self)
+
+    @cached_property
+    def regimes(self) -> pd.DataFrame:
+        return regime_table(self)
 
     @cached_property
     def similarities(self) -> pd.DataFrame:

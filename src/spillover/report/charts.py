@@ -1,4 +1,4 @@
-"""Lines and points: the architecture trend (Fig. 3), budgets (Fig. 6), cost, and training."""
+"""Lines and points: the architecture trend (Fig. 3), budgets (Fig. 6), dose, cost, and training."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -8,6 +8,7 @@ import pandas as pd
 from matplotlib.ticker import MaxNLocator, NullFormatter, ScalarFormatter
 
 from spillover.analysis.mechanism import KINDS
+from spillover.analysis.regimes import TRANSFER
 from spillover.analysis.summary import Summary
 from spillover.budgets import LEVELS, show_budget
 from spillover.report.style import (
@@ -24,6 +25,7 @@ from spillover.report.style import (
 
 GROUPS = ["AT→AT", "AT→ST", "ST→AT", "ST→ST"]
 PANEL_TITLE = 30
+FEWEST_DOSES = 3
 
 
 def _line(ax: Any, x: Any, rows: pd.DataFrame, label: str, index: int, **style: Any) -> None:
@@ -106,6 +108,30 @@ def transfer_curves(summary: Summary) -> Iterator[Plot]:
     figure.supylabel("target accuracy (%)", size=9)
     legend_below(figure, axes)
     yield Plot("transfer-by-budget", "Transfer", "Mean transfer against the budget.", figure)
+
+
+def dose(summary: Summary) -> Iterator[Plot]:
+    """For each architecture whose regimes all differ in their training budget."""
+    regimes = summary.regimes.sort_values(["training_eps", "measure", "eps"])
+    for number, (arch, rows) in enumerate(regimes.groupby("arch"), 1):
+        if not FEWEST_DOSES <= rows.training_eps.nunique() == rows.regime.nunique():
+            continue
+        panels = rows.groupby(rows.measure.str.startswith(TRANSFER))
+        figure, axes = grid(len(panels), 2, 3.9, 3.6)
+        for ax, (transfers, panel) in zip(axes, panels, strict=True):
+            for index, (place, own) in enumerate(panel.groupby(["measure", "attack", "eps"])):
+                measure, attack, eps = place
+                label = f"{measure.removeprefix('transfer ')}, {attack} {show_budget(eps)}"
+                _line(ax, own.training_eps * LEVELS, own, label if eps else measure, index)
+            ax.set(
+                title="examples made on it" if transfers else short(arch, PANEL_TITLE),
+                ylabel="target accuracy (%)" if transfers else "its own accuracy (%)",
+                xlabel="training budget (/255)",
+                ylim=(0, None),
+            )
+            ax.legend(loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=2, fontsize=8)
+        caption = "Robustness and transfer against the training budget, as means over the seeds."
+        yield Plot(f"dose-{number}", "Regimes", caption, figure)
 
 
 def strength_and_cost(summary: Summary) -> Iterator[Plot]:

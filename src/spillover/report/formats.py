@@ -45,5 +45,5 @@ def to_latex(shown: pd.DataFrame) -> str:
 
 
 def numeric_columns(shown: pd.DataFrame) -> list[bool]:
-    pattern = re.compile(r"|-?\d[\d.,/]*[*†]?( \[.*\]| of \d+)?")
+    pattern = re.compile(r"|-?\d[\d.,/]*[*†]?( \[.*\]| \(.* to .*\)| of \d+)?")
     return [all(pattern.fullmatch(cell) for cell in column) for column in shown.to_numpy().T]

@@ -23,8 +23,8 @@ REPORT = "report.html"
 RESULTS = "results.csv"
 WRITTEN = ".written.json"
 SECTIONS = (
-    "Audit", "Transfer", "Claims", "Architecture", "White-box", "Mechanism", "Gallery", "Training",
-    "Settings",
+    "Audit", "Regimes", "Transfer", "Claims", "Architecture", "White-box", "Mechanism", "Gallery",
+    "Training", "Settings",
 )  # fmt: skip
 
 
@@ -55,9 +55,9 @@ def rebuild_report(path: Path) -> Path:
 
 def _plots(summary: Summary) -> Iterator[Plot]:
     for draw in (
-        charts.audit_bars, heatmaps.heatmaps, charts.transfer_curves, charts.strength_and_cost,
-        charts.architecture_trend, charts.white_box_curves, pictures.attributions, charts.agreement,
-        pictures.gallery,
+        charts.audit_bars, charts.dose, heatmaps.heatmaps, charts.transfer_curves,
+        charts.strength_and_cost, charts.architecture_trend, charts.white_box_curves,
+        pictures.attributions, charts.agreement, pictures.gallery,
     ):  # fmt: skip
         yield from draw(summary)
     trained = {name: model.trained for name, model in summary.models.items() if model.trained}

@@ -51,6 +51,10 @@ class Results:
         return self.summary.claims
 
     @property
+    def regimes(self) -> pd.DataFrame:
+        return self.summary.regimes
+
+    @property
     def similarities(self) -> pd.DataFrame:
         return self.summary.similarities
 

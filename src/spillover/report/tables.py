@@ -1,5 +1,6 @@
 """Each table twice: its numbers, and the text that a page, a paper or a terminal shows."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -100,6 +101,24 @@ def _means(summary: Summary) -> Iterator[Table]:
         yield Table(f"means-{by}", section, title, caption, numbers, _text(shown), headline)
 
 
+def _regimes(summary: Summary) -> Iterator[Table]:
+    rows: dict[str, dict[str, str]] = defaultdict(dict)
+    for row in summary.regimes.itertuples():
+        column = row.measure
+        if row.measure != "clean":
+            column += f", {row.attack} {show_budget(row.eps)}"
+        spread = f" ({row.lowest_seed:.1f} to {row.highest_seed:.1f})" if row.seeds > 1 else ""
+        rows[row.regime][column] = f"{row.accuracy:.1f}{spread}"
+    if rows:
+        shown = _flat(pd.DataFrame(rows).fillna("").rename_axis("measure"))
+        caption = (
+            "Accuracy (%) of the models themselves, clean and white-box, and of the targets under "
+            "their examples. In brackets, the lowest and highest seed; intervals are in the CSV."
+        )
+        title = "Ways of training, side by side"
+        yield Table("regimes", "Regimes", title, caption, summary.regimes, shown, True)
+
+
 def _claims(summary: Summary) -> Table:
     numbers = summary.claims
     shown = numbers.copy()
@@ -187,7 +206,7 @@ def _models(summary: Summary) -> Table:
 
 
 def all_tables(summary: Summary) -> list[Table]:
-    found = [*_audit(summary), *_means(summary)]
+    found = [*_audit(summary), *_regimes(summary), *_means(summary)]
     found += [
         _matrix(summary, *pair)
         for pair in zip(summary.matrices, matrix_names(summary), strict=True)

@@ -3,6 +3,7 @@
 It is one file, predictions.parquet, so that a kill cannot leave its parts at odds.
 """
 
+import hashlib
 import io
 import json
 from dataclasses import asdict, dataclass, field, fields
@@ -83,7 +84,6 @@ class Record:
     explained: list[str] = field(default_factory=list)
     gallery: list[int] = field(default_factory=list)
     """The cells whose first images are among the pictures."""
-    pictures_key: str = ""
     pictures: dict[str, Array] = field(default_factory=dict)
 
     def correct(self, cell: Cell) -> Array:
@@ -95,13 +95,22 @@ _IN_COLUMNS = {"images", "predictions", "goals"}
 _NOT_IN_METADATA = {"models", "images", "labels", "cells", "pictures"}
 
 
+def _pictures_key(pictures: dict[str, Array]) -> str:
+    digest = hashlib.sha256()
+    for name, array in pictures.items():
+        digest.update(name.encode() + array.tobytes())
+    return digest.hexdigest()[:20]
+
+
 def write_record(folder: RunFolder, record: Record) -> None:
+    pictures_key = _pictures_key(record.pictures)
     if record.pictures:
-        folder.write(PICTURES, record.pictures_key, record.pictures)
+        folder.write(PICTURES, pictures_key, record.pictures)
     cells = record.cells
     summary = {f.name: getattr(record, f.name) for f in fields(Record)}
     summary = {name: value for name, value in summary.items() if name not in _NOT_IN_METADATA}
     summary |= {
+        "pictures_key": pictures_key,
         "models": [asdict(model) for model in record.models.values()],
         "images": record.images,
         "labels": record.labels.tolist(),
@@ -171,6 +180,6 @@ def read_record(folder: RunFolder) -> Record:
         "models": {facts["name"]: ModelFacts(**facts) for facts in summary["models"]},
         "labels": np.array(summary["labels"], dtype=np.int64),
         "cells": cells,
-        "pictures": folder.read(PICTURES, summary["pictures_key"]),
+        "pictures": folder.read(PICTURES, summary.pop("pictures_key")),
     }
     return Record(**summary)

@@ -1,6 +1,5 @@
 """Score every set on its targets, and gather the finished shards into the study's record."""
 
-import hashlib
 import platform
 from collections import Counter
 from dataclasses import replace
@@ -248,10 +247,3 @@ def _one_per_place(cells: list[Cell]) -> list[Cell]:
         if place not in kept or len(cell.images) >= len(kept[place].images):
             kept[place] = cell
     return list(kept.values())
-
-
-def pictures_key(pictures: dict[str, Pixels]) -> str:
-    digest = hashlib.sha256()
-    for name, array in pictures.items():
-        digest.update(name.encode() + array.tobytes())
-    return digest.hexdigest()[:20]

@@ -9,7 +9,6 @@ from typing import Any
 import pandas as pd
 
 from spillover import ranks
-from spillover.analysis.summary import Summary
 from spillover.files import write_atomically
 from spillover.progress import say
 from spillover.report.page import write_report
@@ -23,7 +22,7 @@ from spillover.study.explaining import Explainer
 from spillover.study.exporting import export_sets
 from spillover.study.lineup import Lineup
 from spillover.study.preparing import Inputs, Preparation
-from spillover.study.recording import Recorder, pictures_key
+from spillover.study.recording import Recorder
 from spillover.study.schedule import Schedule
 from spillover.study.scoring import Scores
 from spillover.study.study_file import read_study, resolved_toml
@@ -62,16 +61,17 @@ class Study:
             for note in inputs.notes:
                 say(note)
             recorder, explainer = _compute(workspace, schedule, inputs)
-            ranks.on_first(lambda: self._publish(recorder, explainer))
-            return Results(folder.path)
+            ranks.on_first(lambda: self._record(recorder, explainer))
+            results = Results(folder.path)
+            ranks.on_first(lambda: write_report(results.summary, folder.path))
+            return results
 
-    def _publish(self, recorder: Recorder, explainer: Explainer | None) -> None:
+    def _record(self, recorder: Recorder, explainer: Explainer | None) -> None:
         workspace, sample = recorder.workspace, recorder.inputs.sample
         record = recorder.record()
         if explainer:
             record.explained = explainer.models
             record.pictures |= explainer.pictures()
-        record.pictures_key = pictures_key(record.pictures)
         self._add_audit(record, workspace.lineup)
 
         config, planner = self.config, recorder.schedule.attacks
@@ -87,7 +87,6 @@ class Study:
             export_sets(recorder.crafter, recorder.schedule.rows)
         write_record(workspace.folder, record)
         write_atomically(workspace.folder.path / STUDY_FILE, record.settings)
-        write_report(Summary(record), workspace.folder.path)
 
     def _add_audit(self, record: Record, lineup: Lineup) -> None:
         if audit := self.config.audit:

@@ -1,0 +1,68 @@
+"""Ways of training one architecture, side by side. Models that differ only in seed are pooled."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from spillover.analysis.matrices import Analysis
+from spillover.budgets import parse_budget
+from spillover.names import distinct
+from spillover.store.record import Cell, ModelFacts
+
+COLUMNS = [
+    "regime", "arch", "method", "training_eps", "measure", "attack", "eps", "seeds", "accuracy",
+    "accuracy_low", "accuracy_high", "lowest_seed", "highest_seed", "success_rate", "rms",
+]  # fmt: skip
+TRANSFER = "transfer to"
+# One ST and one AT model are twins, which the other tables cover.
+FEWEST_MODELS = 3
+
+
+def _regimes(analysis: Analysis) -> list[list[ModelFacts]]:
+    trained = {tuple(m.weights): m for m in analysis.models.values() if m.trained}.values()
+    counts, groups = Counter(model.arch for model in trained), defaultdict(list)
+    for model in trained:
+        if counts[model.arch] >= FEWEST_MODELS:
+            record = model.trained
+            settings = [record[key] for key in ("method", "recipe", "images")]
+            groups[model.arch, repr([*settings, record["options"] | {"seed": 0}])].append(model)
+    archs = list(counts)
+    return sorted(groups.values(), key=lambda models: archs.index(models[0].arch))
+
+
+def _name(models: list[ModelFacts]) -> str:
+    stems = {re.sub(r"-seed\d+", "", model.name) for model in models}
+    return stems.pop() if len(stems) == 1 else ", ".join(model.name for model in models)
+
+
+def _measured(analysis: Analysis, name: str) -> Iterator[tuple[str, Cell]]:
+    if clean := analysis.clean.get(name):
+        yield "clean", clean
+    yield from (("white-box", cell) for cell in analysis.white_box if cell.target == name)
+    for cell in (c for matrix in analysis.matrices for c in matrix.pairs if c.surrogate == name):
+        yield f"{TRANSFER} {analysis.target(cell).training or '?'}", cell
+
+
+def regime_table(analysis: Analysis) -> pd.DataFrame:
+    """A regime's own accuracy, clean and attacked, and what its examples leave of the targets'."""
+    regimes, rows = _regimes(analysis), []
+    for name, models in zip(distinct(map(_name, regimes), str), regimes, strict=True):
+        groups: dict[Any, dict[str, list[Cell]]] = defaultdict(lambda: defaultdict(list))
+        for model in models:
+            for measure, cell in _measured(analysis, model.name):
+                groups[measure, cell.attack, cell.eps][model.name].append(cell)
+        record = models[0].trained
+        budget = parse_budget(record["options"]["eps"]) if record["training"] == "AT" else 0.0
+        for place, by_model in groups.items():
+            cells = [cell for own in by_model.values() for cell in own]
+            seeds = [analysis.measure(own).value for own in by_model.values()]
+            beside = np.array([[analysis.success_rate(c), c.rms] for c in cells], dtype=float)
+            rows.append([
+                name, models[0].arch, record["method"], budget, *place, len(seeds),
+                *analysis.measure(cells).estimate(), min(seeds), max(seeds), *beside.mean(0),
+            ])  # fmt: skip
+    return pd.DataFrame(rows, columns=COLUMNS)
