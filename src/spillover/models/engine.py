@@ -75,7 +75,7 @@ class Engine:
     def __init__(self, name: str, forward: Forward, tuning: Tuning, replays: bool = False) -> None:
         self.name, self.tuning, self.chunk = name, tuning, tuning.chunk
         self._forward, self._pass = forward, partial(_one_pass, name, forward)
-        self._replays = replays
+        self.replays = replays
         self.replayed: dict[tuple[Shape, torch.dtype], Replayed[Pass]] = {}
 
     def _filled(self, rows: Tensor) -> Tensor:
@@ -96,7 +96,7 @@ class Engine:
             found = self.gradient(warped.detach(), labels)
             return found._replace(gradient=torch.autograd.grad(warped, points, found.gradient)[0])
         count, points, labels = len(points), self._filled(points), self._filled(labels)
-        if not self._replays:
+        if not self.replays:
             return Pass(*(part[:count] for part in self._pass(points, labels)))
         if (kind := (points.shape, points.dtype)) not in self.replayed:
             self.replayed[kind] = Replayed(self._pass, points.device)

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from spillover.files import key_of, write_json
 from spillover.models import devices
 from spillover.models.engine import CUDA_SIZES, Engine, Shape, Tuning, probe_images
+from spillover.models.graphs import REHEARSALS
 
 if TYPE_CHECKING:
     from spillover.models.classifier import Classifier
@@ -94,7 +95,8 @@ def _choose(model: "Classifier", shape: Shape, stage: float) -> Engine:
     trusted = filter(None, (_trusted(model, shape, tuning, plain) for tuning in candidates))
     best = next(trusted, plain)
     if model.device.type == "cuda":
-        best = _engine(model, replace(best.tuning, chunk=_chunk_that_fits(model, best, shape)))
+        chunk = _chunk_that_fits(model, best.tuning, shape)
+        best = _engine(model, replace(best.tuning, chunk=chunk))
         if stage >= COMPILE_FROM and best.tuning.rewritten:
             best = _trusted(model, shape, replace(best.tuning, compiled=True), plain) or best
     elif stage >= MEASURE_FROM and not measured and best is not plain:
@@ -123,7 +125,11 @@ def _trusted(model: "Classifier", shape: Shape, tuning: Tuning, plain: Engine) -
     try:
         expected_odds, expected, _ = plain.gradient(probe, labels)
         engine = _engine(model, tuning)
-        odds, found, _ = engine.gradient(probe, labels)
+        # Up to a graph's first replay; and as a chunk, so that the filling shrinks to fit.
+        for _ in range(1 + REHEARSALS * engine.replays):
+            _, (odds, found, _) = next(
+                engine.in_chunks(1, lambda _: engine.gradient(probe, labels))
+            )
     except Exception:
         # Whatever stops a user's network from being copied or cast, the plain path remains.
         return None
@@ -164,8 +170,9 @@ def _fastest(model: "Classifier", shape: Shape, rivals: list[Engine]) -> Engine:
     return min(seconds, key=seconds.__getitem__)
 
 
-def _chunk_that_fits(model: "Classifier", engine: Engine, shape: Shape) -> int:
+def _chunk_that_fits(model: "Classifier", tuning: Tuning, shape: Shape) -> int:
     """The largest power of two whose activations fill at most half of the free memory."""
+    engine = _engine(model, tuning)
     device, count = model.device, max(1, engine.chunk // CUDA_SIZES)
     before = torch.cuda.memory_allocated(device)
     torch.cuda.reset_peak_memory_stats(device)
