@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from spillover.analysis.intervals import wilson
 from spillover.analysis.matrices import Analysis
 from spillover.budgets import parse_budget
 from spillover.names import distinct
@@ -61,8 +62,10 @@ def regime_table(analysis: Analysis) -> pd.DataFrame:
             cells = [cell for own in by_model.values() for cell in own]
             seeds = [analysis.measure(own).value for own in by_model.values()]
             beside = np.array([[analysis.success_rate(c), c.rms] for c in cells], dtype=float)
+            mean, alone = analysis.measure(cells), len(cells) == 1
+            estimate = wilson(analysis.record.correct(cells[0])) if alone else mean.estimate()
             rows.append([
                 name, models[0].arch, record["method"], budget, *place, len(seeds),
-                *analysis.measure(cells).estimate(), min(seeds), max(seeds), *beside.mean(0),
+                *estimate, min(seeds), max(seeds), *beside.mean(0),
             ])  # fmt: skip
     return pd.DataFrame(rows, columns=COLUMNS)

@@ -7,6 +7,8 @@ import random
 import torch
 from torch import Tensor
 
+# Raise it with any change to the draws. Attacks that draw nothing keep their results.
+VERSION = 2
 FLOAT_BITS = 24
 
 

@@ -9,13 +9,14 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from spillover import attacks, ranks
+from spillover.attacks import randomness
 from spillover.errors import SpilloverError, nearest
 from spillover.files import key_of
 from spillover.study.config import Attack
 from spillover.user_code import import_function, source_digest
 
 # Raise it with any change to what an attack returns.
-VERSION = 2
+VERSION = 1
 NOT_ATTACKS = {"noise", "input_gradients", "integrated_gradients"}
 BUILT_IN: dict[str, Callable[..., Any]] = {
     name.replace("_", "-"): getattr(attacks, name)
@@ -76,6 +77,8 @@ class AttackPlanner:
         given = attack.model_extra or {}
         parameters = _parameters(name, function, given, self._shared, is_users)
         key = key_of(VERSION, name, source, repr(sorted(parameters.items())))
+        if is_users or "seed" in parameters:
+            key = key_of(key, randomness.VERSION)
         suffix = f"+jpeg{attack.jpeg}" if attack.jpeg else ""
         stated = ",".join(f"{k}={v}" for k, v in given.items()) or "default"
         plain = name + ("-targeted" if parameters.get("targeted") else "")

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from spillover import attacks, ranks
+from spillover.attacks import randomness
 from spillover.attacks.sign import pgd_until_broken
 from spillover.budgets import LEVELS, show_budget
 from spillover.data.images import ahead
@@ -40,7 +41,7 @@ class Crafter:
         model = job.model and self.workspace.model_key(job.model)
         pool = self.sample.key(self._pool_rows()) if attack and attack.name == "admix" else None
         settings = job.budgets, job.white_box, self.config.floats, seed, pool
-        return f"craft-{key_of(model, attack and attack.key, settings)}"
+        return f"craft-{key_of(model, attack.key if attack else randomness.VERSION, settings)}"
 
     def _pool_rows(self) -> range:
         return range(self.sample.count(ADMIX_POOL))
