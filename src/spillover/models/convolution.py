@@ -1,7 +1,7 @@
-"""A frozen convolution: weights packed once, activation fused, a quick input gradient.
+"""A frozen convolution for CPUs: weights packed once, activation fused, a quick input gradient.
 
-Backward kernels are slow on three-channel stems, and oneDNN's on strided depthwise layers in
-bf16 too. Every input gradient is also a forward convolution, so it is computed as one.
+oneDNN's backward kernels are slow on three-channel stems and on strided depthwise layers in
+bf16. Every input gradient is also a forward convolution, so it is computed as one.
 """
 
 from collections.abc import Sequence
@@ -14,8 +14,6 @@ from torch import Tensor, nn
 
 Activation = Literal["none", "relu", "hardtanh"]
 CHANNELS_LAST = torch.channels_last
-TENSOR_CORE_CHANNELS = 8
-FUSE_GROUPS = 1
 
 
 class _Packed:
@@ -28,30 +26,15 @@ class _Packed:
         groups: int,
         activation: Activation = "none",
     ) -> None:
-        self.weight = weight.contiguous(memory_format=CHANNELS_LAST)
-        self.bias, self.activation = bias, activation
+        self.weight, self.bias, self.activation = weight, bias, activation
         self.geometry = (list(padding), list(stride), [1, 1], groups)
         self.limits = [0.0, 6.0] if activation == "hardtanh" else []
 
     def __call__(self, x: Tensor) -> Tensor:
         x = x.contiguous(memory_format=CHANNELS_LAST)
-        return self._on_cuda(x) if x.is_cuda else self._on_cpu(x)
-
-    def _on_cuda(self, x: Tensor) -> Tensor:
-        padding, stride, dilation, groups = self.geometry
-        arguments = x, self.weight, self.bias, stride, padding, dilation, groups
-        # The compiler fuses more than cuDNN does.
-        if self.activation == "none" or groups > FUSE_GROUPS or torch.compiler.is_compiling():
-            y = F.conv2d(*arguments)
-            y = y.relu_() if self.activation == "relu" else y
-        else:
-            y = torch.cudnn_convolution_relu(*arguments)
-        return y.clamp_(*self.limits) if self.limits else y
-
-    def _on_cpu(self, x: Tensor) -> Tensor:
         if not self.weight.is_mkldnn:
             self.weight = torch.ops.mkldnn._reorder_convolution_weight(
-                self.weight, *self.geometry, list(x.shape)
+                self.weight.contiguous(memory_format=CHANNELS_LAST), *self.geometry, list(x.shape)
             )
         result: Tensor = torch.ops.mkldnn._convolution_pointwise(
             x, self.weight, self.bias, *self.geometry, self.activation, self.limits, ""
@@ -83,10 +66,8 @@ class FrozenConvolution:
             conv.weight, conv.bias, self.padding, conv.stride, conv.groups, activation
         )
         self.by_phase = self.stride > 1 and self.groups == 1 and conv.in_channels <= 4
-        on_cuda = conv.weight.is_cuda
-        self.native = self.stride > 1 and (self.groups == 1 or on_cuda) and not self.by_phase
-        # On demand, since a target never needs it; but a compiled pass cannot make it.
-        self._transposed = self._transpose() if on_cuda and not self.native else None
+        self.native = self.stride > 1 and self.groups == 1 and not self.by_phase
+        self._transposed: _Packed | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.same:
@@ -97,19 +78,15 @@ class FrozenConvolution:
     def input_gradient(self, grad: Tensor, shape: torch.Size) -> Tensor:
         stride, (top, left), (height, width) = self.stride, self.padding, shape[2:]
         if self.native:
-            x = torch.empty(
-                shape, dtype=grad.dtype, device=grad.device, memory_format=CHANNELS_LAST
-            )
+            x = torch.empty(shape, dtype=grad.dtype, memory_format=CHANNELS_LAST)
             result: Tensor = torch.ops.aten.convolution_backward(
-                grad, x, self.weight, None, [stride] * 2, [top, left], [1, 1], False, [0, 0],
-                self.groups, [True, False, False],
+                grad, x, self.weight, None, [stride] * 2, [top, left], [1, 1], False, [0, 0], 1,
+                [True, False, False],
             )[0]  # fmt: skip
             return result
-        if self._transposed is None:
-            self._transposed = self._transpose()
+        self._transposed = self._transposed or self._transpose()
         if self.by_phase:
-            phases = self._transposed(grad)[:, : shape[1] * stride**2]
-            padded = F.pixel_shuffle(phases.contiguous(), stride)
+            padded = F.pixel_shuffle(self._transposed(grad).contiguous(), stride)
             bottom, right = height + top - padded.shape[2], width + left - padded.shape[3]
             return F.pad(padded, (-left, right, -top, bottom))
         if stride > 1:
@@ -127,8 +104,6 @@ class FrozenConvolution:
             # Each of the stride x stride pixel phases has a small kernel of its own.
             weight = F.pad(weight, (0, -width % stride, 0, -height % stride))
             weight = F.pixel_unshuffle(weight.contiguous(), stride).transpose(0, 1).flip(2, 3)
-            if weight.is_cuda:
-                weight = F.pad(weight, (0,) * 7 + (-len(weight) % TENSOR_CORE_CHANNELS,))
             return _Packed(weight, None, [size - 1 for size in weight.shape[2:]], (1, 1), 1)
         weight = weight.unflatten(0, (self.groups, outputs // self.groups)).transpose(1, 2)
         weight = weight.reshape(self.groups * inputs, -1, height, width).flip(2, 3)

@@ -27,8 +27,7 @@ def rewrite(network: nn.Module, dtype: torch.dtype, device: torch.device) -> nn.
             module._apply(partial(_cast, dtype=dtype), recurse=False)
     suit_device(network, device)
     is_x86 = torch.backends.cpu.get_cpu_capability() in {"AVX2", "AVX512"}
-    has_onednn = device.type == "cpu" and is_x86 and torch.backends.mkldnn.is_available()
-    if has_onednn or (device.type == "cuda" and torch.version.cuda):
+    if device.type == "cpu" and is_x86 and torch.backends.mkldnn.is_available():
         _freeze_convolutions(network, follower, folded)
     return network
 
