@@ -11,7 +11,7 @@ import toys
 
 import spillover
 from spillover.analysis.summary import Summary
-from spillover.report import heatmaps
+from spillover.report import charts, heatmaps
 from spillover.report.page import write_report
 from spillover.report.style import styled
 
@@ -90,3 +90,16 @@ def test_a_run_folder_of_format_1_still_opens_whole(cli):
     assert cli("report", "run").status == 0
     pd.testing.assert_frame_equal(pd.read_csv("run/results.csv")[released.columns], released)
     assert Path("run/figures/gallery.png").exists()
+
+
+def test_regimes_are_plotted_only_when_each_has_its_own_budget():
+    def drawn(*levels):
+        models = {f"m{i}": records.trained(f"m{i}", level, 0) for i, level in enumerate(levels)}
+        models["m0"].trained["options"]["epochs"] = 9
+        cells = [records.cell(name, name, np.arange(10) < 5, "pgd") for name in models]
+        with styled():
+            return list(charts.dose(Summary(records.record_of(models, cells))))
+
+    (plot,) = drawn(0, 1, 4)
+    assert plot.figure.axes[0].lines[0].get_xydata().round().tolist() == [[0, 50], [1, 50], [4, 50]]
+    assert not drawn(1, 0, 1, 4)
