@@ -62,8 +62,10 @@ def regime_table(analysis: Analysis) -> pd.DataFrame:
             cells = [cell for own in by_model.values() for cell in own]
             seeds = [analysis.measure(own).value for own in by_model.values()]
             beside = np.array([[analysis.success_rate(c), c.rms] for c in cells], dtype=float)
-            mean, alone = analysis.measure(cells), len(cells) == 1
-            estimate = wilson(analysis.record.correct(cells[0])) if alone else mean.estimate()
+            if len(cells) == 1:
+                estimate = wilson(analysis.record.correct(cells[0]))
+            else:
+                estimate = analysis.measure(cells).estimate()
             rows.append([
                 name, models[0].arch, record["method"], budget, *place, len(seeds),
                 *estimate, min(seeds), max(seeds), *beside.mean(0),

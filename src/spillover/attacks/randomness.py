@@ -19,12 +19,12 @@ class Dice:
     """
 
     def __init__(self, images: Tensor, seed: int) -> None:
-        self._images, self._seed, self._drawn = images, seed, 0
+        self._images, self._position = images, random.Random(int(seed)).getrandbits(32)
         self._keys: Tensor | None = None
 
     def _next_words(self, count: int) -> Tensor:
-        start = random.Random(int(self._seed)).getrandbits(32) + self._drawn
-        self._drawn += count
+        start = self._position
+        self._position += count
         return _scrambled(torch.arange(start, start + count, device=self._images.device).int())
 
     def _image_keys(self) -> Tensor:
