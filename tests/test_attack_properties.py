@@ -228,3 +228,22 @@ def test_no_step_reads_a_value_back_from_the_device(name):
             BUILT_IN[name](toys.smooth_net(), *toys.tensors(2), 0.03, **options)
         counts.append(reads.count)
     assert counts[0] == counts[1] > 0
+
+
+def test_pgd_starts_anywhere_in_the_ball_and_noise_is_a_fair_corner():
+    images, labels = toys.tensors()
+    images = images.clamp(0.2, 0.8)
+    weights = torch.zeros(3, toys.SIZE, toys.SIZE).index_fill(0, torch.tensor(0), 1)
+    # Only the first channel has a gradient, so the others stay where they started.
+    start = (attacks.pgd(two_class_linear(weights), images, labels % 2, 0.1) - images)[:, 1:] / 0.1
+    assert abs(start.mean()) < 0.05 and start.std() == pytest.approx(3**-0.5, rel=0.05)
+    noise = (attacks.noise(images, 0.1) - images) / 0.1
+    assert torch.allclose(noise.abs(), torch.tensor(1.0), atol=1e-5) and abs(noise.mean()) < 0.05
+
+
+def test_mig_fast_covers_the_path_evenly():
+    seen, model = [], toys.matcher()
+    model.register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0].detach()))
+    attacks.mig_fast(model, torch.full((1, 3, 12, 12), 0.9), torch.tensor([0]), 1e-4)
+    fractions = (torch.cat(seen[-10:]).mean((1, 2, 3)) / 0.9).sort().values
+    assert (fractions - torch.linspace(0.025, 0.975, 20)).abs().max() < 0.06

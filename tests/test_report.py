@@ -103,3 +103,16 @@ def test_regimes_are_plotted_only_when_each_has_its_own_budget():
     (plot,) = drawn(0, 1, 4)
     assert plot.figure.axes[0].lines[0].get_xydata().round().tolist() == [[0, 50], [1, 50], [4, 50]]
     assert not drawn(1, 0, 1, 4)
+
+
+def test_an_audit_draws_the_scorecards_figures(data, cards):
+    results = spillover.audit(
+        cards[2], data, panel=cards[:2], attacks="fgsm", eps="13/255", steps=2, out="run"
+    )
+    card = results.scorecard
+    with styled():
+        drawn = {plot.name: plot.figure.axes[0] for plot in charts.audit_bars(results.summary)}
+    widths = {name: [bar.get_width() for bar in ax.patches] for name, ax in drawn.items()}
+    assert widths["resistance"] == pytest.approx(card.resistance.accuracy.tolist())
+    assert widths["propensity"] == pytest.approx(card.propensities.success_rate.tolist())
+    assert Path("run/figures/resistance.png").exists()
