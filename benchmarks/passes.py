@@ -17,7 +17,7 @@ from torchvision.transforms import Normalize
 
 import spillover
 from spillover import attacks
-from spillover.models.devices import choose_device, has_native_bf16
+from spillover.engine.devices import choose_device, has_native_bf16
 
 MODELS = [
     "resnet18.a1_in1k",

@@ -13,8 +13,8 @@ import torch
 
 from spillover.data.images import load_images
 from spillover.data.sources import open_data
-from spillover.models.devices import choose_device, describe_device, synchronize
-from spillover.models.scoring import as_floats, to_tensor
+from spillover.engine.devices import choose_device, describe_device, synchronize
+from spillover.engine.passes import as_floats, to_tensor
 
 RESULTS = Path(__file__).parent / "results"
 # Unlike is_available, this does not start CUDA, which must not happen before a fork.

@@ -21,7 +21,7 @@ from spillover.data import images as images_module
 from spillover.data.images import load_images
 from spillover.data.listing import spread_order
 from spillover.data.sources import open_data
-from spillover.models.devices import choose_device
+from spillover.engine.devices import choose_device
 from spillover.training import loader as loader_module
 from spillover.training.plan import Plan, make_plan
 from spillover.training.recipes import TrainingOptions

@@ -6,7 +6,6 @@ import toys
 from hypothesis import settings
 
 from spillover import cli as command_line
-from spillover.study import study
 
 settings.register_profile("quick", max_examples=15, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -51,21 +50,22 @@ def cli(monkeypatch, capsys):
 @pytest.fixture
 def work(monkeypatch):
     """The names of the models that craft and that score, in order."""
-    from spillover.study.crafting import Crafter
+    from spillover.study.run.crafting import Crafting
+    from spillover.study.run.scoring import Scoring
 
     log = SimpleNamespace(crafted=[], scored=[])
-    craft, score = Crafter._run_job, study.Scores._score
+    craft, score = Crafting.run, Scoring.run
 
-    def logged_craft(self, job, shards):
-        log.crafted.append(job.model)
-        craft(self, job, shards)
+    def logged_craft(self, *rest):
+        log.crafted.append(self.job.model and str(self.job.model))
+        craft(self, *rest)
 
-    def logged_score(self, job, target, *rest):
-        log.scored.append(target)
-        score(self, job, target, *rest)
+    def logged_score(self, *rest):
+        log.scored.append(str(self.target))
+        score(self, *rest)
 
-    monkeypatch.setattr(Crafter, "_run_job", logged_craft)
-    monkeypatch.setattr(study.Scores, "_score", logged_score)
+    monkeypatch.setattr(Crafting, "run", logged_craft)
+    monkeypatch.setattr(Scoring, "run", logged_score)
     return log
 
 

@@ -2,18 +2,19 @@
 
 import numpy as np
 
-from spillover.store.record import Cell, ModelFacts, Record
+from spillover.models.info import ModelInfo
+from spillover.store.record import Cell, Record
 
 
 def twins(archs):
     return {
-        f"{arch}-{training}": ModelFacts(
+        f"{arch}-{training}": ModelInfo(
             f"{arch}-{training}",
-            training,
             arch,
             arch[:3],
             "vit" if "vit" in arch.lower() else "cnn",
-            1000 + index,
+            training,
+            parameters=1000 + index,
         )
         for index, arch in enumerate(archs)
         for training in ("ST", "AT")
@@ -24,7 +25,7 @@ def trained(name, level, seed):
     training = "AT" if level else "ST"
     record = {"method": "free" if level else "standard", "training": training, "history": []}
     record |= {"options": {"eps": f"{level or 2}/255", "seed": seed}, "recipe": {}, "images": {}}
-    return ModelFacts(name, training, "resA", weights=[name], trained=record)
+    return ModelInfo(name, "resA", training=training, weights=[name], trained=record)
 
 
 def cell(surrogate, target, right, attack="mig", eps=16 / 255):

@@ -12,7 +12,7 @@ from captum.attr import IntegratedGradients
 import spillover
 from spillover import attacks
 from spillover.attacks import warps
-from spillover.attacks.randomness import Dice
+from spillover.engine.dice import Dice
 
 EPS = 8 / 255
 CPU = torch.device("cpu")

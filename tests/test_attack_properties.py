@@ -13,10 +13,10 @@ from torch.overrides import TorchFunctionMode
 
 import spillover
 from spillover import SpilloverError, attacks
+from spillover.attacks import BUILT_IN
 from spillover.attacks.sign import pgd_until_broken
 from spillover.data.pixels import decode, encode
-from spillover.models.engine import Tuning
-from spillover.study.attack_plans import BUILT_IN
+from spillover.engine.passes import Tuning
 
 NAMES = sorted(BUILT_IN.keys() - {"autoattack"})
 RESAMPLING = {"dim", "tim", "bsr", "mig-warp"}

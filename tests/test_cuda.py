@@ -12,8 +12,8 @@ from torch import nn
 
 import spillover
 from spillover import attacks
-from spillover.attacks.randomness import Dice
-from spillover.models.graphs import Replayed
+from spillover.engine.dice import Dice
+from spillover.engine.graphs import Replayed
 from spillover.training import loop
 from spillover.training.loader import Loader
 from spillover.training.trainer import Trainer

@@ -38,7 +38,7 @@ LAUNCHER = """
 import os, signal, sys, torch
 from spillover import cli, files
 from spillover.report import page
-from spillover.study import preparing
+from spillover.study.run import preparing
 from spillover.training import loop
 page._plots = lambda summary: []
 preparing.shard_length = lambda *_: 4

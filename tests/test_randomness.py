@@ -6,7 +6,7 @@ import torch
 from scipy import stats
 from sklearn.utils import murmurhash3_32
 
-from spillover.attacks.randomness import Dice, _scrambled
+from spillover.engine.dice import Dice, _scrambled
 
 
 def test_the_hash_is_murmur3s_finaliser():

@@ -15,7 +15,7 @@ from PIL import Image
 
 import spillover
 from spillover import SpilloverError, attacks
-from spillover.study import lineup
+from spillover.study.run import lineup
 
 FAST = {"attacks": "mi-fgsm", "steps": 2, "eps": "12/255"}
 

@@ -8,8 +8,7 @@ import toys
 
 import spillover
 from spillover import SpilloverError, Study
-from spillover.study.lineup import Lineup
-from spillover.study.schedule import Schedule
+from spillover.study.plan.schedule import Schedule
 
 STUDY = """
 data = "data"
@@ -28,7 +27,7 @@ targets = ["*", "cards/a.toml"]
 
 def schedule(preset):
     config = Study.from_file(preset).config
-    return Schedule(config, Lineup(config))
+    return Schedule(config)
 
 
 def test_a_study_trains_twins_and_scores_them_on_other_images(data, cards):
@@ -36,7 +35,7 @@ def test_a_study_trains_twins_and_scores_them_on_other_images(data, cards):
     estimate = Study.from_file("study.toml").estimate().groupby("stage").passes.sum()
     results = Study.from_file("study.toml").run("run")
     trained = [spillover.load_model(folder).info for folder in Path("run/models").iterdir()]
-    assert len({info.record["updates"] for info in trained}) == 1
+    assert len({info.trained["updates"] for info in trained}) == 1
     assert results.table.n.tolist() == [13] * 12 and len(trained[0].seen) == 51
     assert estimate["craft"] == 2 * 13 * results.table.passes.max()
 
@@ -68,7 +67,7 @@ def test_typos_are_named(old, new, message):
 def test_the_presets_have_the_papers_shape(preset, trained, cells):
     planned = schedule(preset)
     rows = [row for row in planned.rows if row.job.model and not row.job.white_box]
-    assert len(planned.lineup.to_train()) == trained
+    assert len(planned.roster.to_train()) == trained
     assert sum(len(row.targets) for row in rows if row.job.attack.name == "mig") == cells
     assert {row.job.limit for row in rows} == {2000}
     tables = {
@@ -116,7 +115,7 @@ def test_a_dry_run_prints_costs_and_writes_nothing(cli):
 
 def test_the_public_preset_needs_no_training():
     planned = schedule("public")
-    assert not planned.lineup.to_train() and len(planned.models) == 6
+    assert not planned.roster.to_train() and len(planned.models) == 6
 
 
 @pytest.mark.parametrize(

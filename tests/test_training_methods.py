@@ -7,6 +7,7 @@ import toys
 from test_training import plan_for
 
 from spillover.models.classifier import Classifier
+from spillover.threat import Threat
 from spillover.training import validation
 from spillover.training.loader import Loader
 from spillover.training.methods import METHODS
@@ -73,7 +74,7 @@ def test_validation_reports_clean_and_attacked_accuracy(data):
     loader = Loader(plan.images, 12, plan.recipe, flip=False, views=1, seed=0)
     network = toys.matcher()
     rows = {
-        eps: validation.validate(Classifier(network), plan.images, loader, eps)
+        eps: validation.validate(Classifier(network), plan.images, loader, eps and Threat.of(eps))
         for eps in (None, 1 / 255, 40 / 255)
     }
     assert [row["held_out_pgd_accuracy"] for row in rows.values()] == [None, 100, 0]

@@ -12,10 +12,10 @@ from torch import nn
 
 import spillover
 from spillover import attacks
-from spillover.models import devices, tuning
-from spillover.models.convolution import FrozenConvolution
-from spillover.models.engine import probe_images
-from spillover.models.rewrite import rewrite, sole_followers
+from spillover.engine import devices, tuning
+from spillover.engine.convolution import FrozenConvolution
+from spillover.engine.passes import probe_images
+from spillover.engine.rewrite import rewrite, sole_followers
 
 CPU = torch.device("cpu")
 
@@ -175,7 +175,7 @@ def test_a_copy_that_is_slightly_off_never_gives_predictions(monkeypatch):
         copied[-1].bias[0] += 0.05
         return copied
 
-    monkeypatch.setattr("spillover.models.classifier.rewrite", skewed)
+    monkeypatch.setattr("spillover.engine.runner.rewrite", skewed)
     network = toys.smooth_net()
     images = torch.rand(500, 3, 12, 12, generator=torch.Generator().manual_seed(0))
     model = spillover.load_model(network, precision="bf16")

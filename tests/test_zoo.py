@@ -12,7 +12,7 @@ from spillover.data.images import load_images
 from spillover.data.sources import open_data
 from spillover.models import small, zoo
 from spillover.models.architectures import find_architecture
-from spillover.models.catalogue import count_parameters
+from spillover.models.describing import count_parameters, weights_digests
 from spillover.training.loader import TrainingBatch
 from spillover.training.plan import make_plan
 from spillover.training.recipes import TrainingOptions
@@ -49,12 +49,12 @@ def test_a_free_step_and_a_mig_step(name, size):
         Trainer(plan, plan.network(), torch.device("cpu"), False),
         torch.tensor([0, 1]),
     )
-    before = trainer.frozen.weights_digest()
+    before = weights_digests(trainer.model)
     trainer.train_on(TrainingBatch(0, [torch.from_numpy(pixels[:2])], labels))
-    assert trainer.loss_sum.isfinite() and trainer.frozen.weights_digest() != before
+    assert trainer.loss_sum.isfinite() and weights_digests(trainer.model) != before
     assert trainer.method.perturbation.abs().max() == pytest.approx(0.6 / 255, rel=1e-3)
     clean = torch.from_numpy(pixels[:1]).permute(0, 3, 1, 2) / 255
-    crafted = attacks.mig(trainer.frozen, clean, labels[:1], 4 / 255, steps=1, path_points=2)
+    crafted = attacks.mig(trainer.model, clean, labels[:1], 4 / 255, steps=1, path_points=2)
     assert (crafted - clean).abs().max() == pytest.approx(4 / 255, rel=1e-3)
 
 
@@ -65,14 +65,14 @@ def test_shipped_models_are_twins_and_small(cli):
     for name in (name for name in zoo.shipped() if name.endswith("-st")):
         standard, robust = (spillover.load_model(name[:-2] + end).info for end in ("st", "at"))
         assert (standard.training, robust.training, standard.classes[3]) == ("ST", "AT", "cat")
-        assert all(standard.record[key] == robust.record[key] for key in ("recipe", "updates"))
+        assert all(standard.trained[key] == robust.trained[key] for key in ("recipe", "updates"))
         assert name in listed
 
 
 def test_a_shipped_model_has_its_stated_accuracy(shared):
     name = "cifar10/resnet-small-at"
     results = spillover.robustness(name, shared / "data/cifar10", eps="2/255", limit=400, out="run")
-    stated = spillover.load_model(name).info.record["test"]
+    stated = spillover.load_model(name).info.trained["test"]
     for row, value in zip(
         results.table.itertuples(), (stated["clean"], stated["pgd"]), strict=True
     ):

@@ -33,7 +33,18 @@ Attacks = Annotated[
     list[str] | None,
     Option(metavar="NAME", help="Such as pgd, mig,path_points=8 or module:function. Repeats."),
 ]
-Budgets = Annotated[list[str] | None, Option(metavar="E", help="A budget, as 16/255. Repeats.")]
+Budgets = Annotated[
+    list[str] | None, Option(metavar="E", help="A budget: 16/255, or 0.5 in L2. Repeats.")
+]
+Norm = Annotated[str | None, Option(metavar="linf|l2", help="Of the budgets. Default linf.")]
+Defences = Annotated[
+    list[str] | None,
+    Option(
+        metavar="NAME",
+        help="Also score behind jpeg, bit-depth, resize-pad, feature-distillation, smoothing or "
+        "module:function, as in jpeg,quality=50. Repeats.",
+    ),
+]
 Steps = Annotated[int | None, Option(help="Steps of each attack that takes them.")]
 Limit = Annotated[int | None, Option(help="A seeded sample of images, spread over the classes.")]
 Size = Annotated[int | None, Option(metavar="PIXELS", help="The side of the images.")]
@@ -100,6 +111,8 @@ def run(
         list[str] | None,
         Option("--set", metavar="KEY=VALUE", help="Such as training.epochs=1. Repeats."),
     ] = None,
+    norm: Norm = None,
+    defence: Defences = None,
     steps: Steps = None,
     limit: Limit = None,
     size: Size = None,
@@ -117,7 +130,7 @@ def run(
     """
     overrides = _keywords(locals())
     from spillover.report.terminal import print_estimate
-    from spillover.study.config import parse_value
+    from spillover.settings import parse_value
 
     for own in ("study", "out", "dry_run", "override"):
         overrides.pop(own, None)
@@ -148,6 +161,8 @@ def transfer(
     lossy: Annotated[bool, Option("--lossy", help="JPEG examples may pass their budget.")] = False,
     attack: Attacks = None,
     eps: Budgets = None,
+    norm: Norm = None,
+    defence: Defences = None,
     steps: Steps = None,
     limit: Limit = None,
     size: Size = None,
@@ -167,10 +182,7 @@ def transfer(
     keywords = _keywords(locals(), surrogate="surrogates", target="targets")
     keywords.pop("lossy", None)
     if examples:
-        if eps and len(eps) > 1 and not surrogate:
-            raise SpilloverError("Examples have one --eps. A study file can give each set its own.")
-        budget = eps[0] if eps and not surrogate else None
-        keywords["examples"] = [{"path": path, "eps": budget, "lossy": lossy} for path in examples]
+        keywords["examples"] = [{"path": path, "lossy": lossy} for path in examples]
     _show(spillover.transfer(**keywords))
 
 
@@ -181,6 +193,8 @@ def robustness(
     out: Out,
     attack: Attacks = None,
     eps: Budgets = None,
+    norm: Norm = None,
+    defence: Defences = None,
     steps: Steps = None,
     limit: Limit = None,
     size: Size = None,
@@ -208,6 +222,7 @@ def craft(
     out: Out,
     attack: Attacks = None,
     eps: Budgets = None,
+    norm: Norm = None,
     steps: Steps = None,
     limit: Limit = None,
     size: Size = None,
@@ -238,6 +253,7 @@ def train(
     epochs: Annotated[int | None, Option(help="Passes over the data.")] = None,
     replays: Annotated[int | None, Option(help="Updates on each batch. Default 4.")] = None,
     eps: Annotated[str | None, Option(metavar="E", help="Default 2/255.")] = None,
+    norm: Norm = None,
     step_size: Annotated[str | None, Option(metavar="E", help="Of the perturbation.")] = None,
     path_points: Annotated[int | None, Option(help="For free-ig. Default 16.")] = None,
     batch_size: Annotated[int | None, Option(help="Over all ranks.")] = None,
@@ -284,6 +300,8 @@ def audit(
     as_json: Annotated[bool, Option("--json", help="Print the scorecard as JSON.")] = False,
     attack: Attacks = None,
     eps: Budgets = None,
+    norm: Norm = None,
+    defence: Defences = None,
     steps: Steps = None,
     limit: Limit = None,
     size: Size = None,

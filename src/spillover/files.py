@@ -55,6 +55,11 @@ def key_of(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:20]
 
 
+def number_of(*parts: object) -> int:
+    """A seed that belongs to these parts."""
+    return int(key_of(*parts)[:15], 16)
+
+
 @contextmanager
 def owning(folder: Path, marker: str, kind: str) -> Iterator[None]:
     """Lock a folder that is new, empty, or already marked as ours."""

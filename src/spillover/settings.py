@@ -15,15 +15,16 @@ from pydantic import (
     model_validator,
 )
 
-from spillover.budgets import parse_budget, show_budget
 from spillover.errors import SpilloverError, nearest
+from spillover.threat import Norm, Threat, parse_number
 
 
 def _exact_text(eps: float) -> str | float:
-    return show_budget(eps) if parse_budget(show_budget(eps)) == eps else eps
+    levels = Threat("linf", eps)
+    return str(levels) if eps < 1 and levels.fits_8_bits and levels == levels.in_8_bits() else eps
 
 
-Budget = Annotated[float, BeforeValidator(parse_budget), PlainSerializer(_exact_text)]
+Budget = Annotated[float, BeforeValidator(parse_number), PlainSerializer(_exact_text)]
 
 
 class Settings(BaseModel):
@@ -48,7 +49,7 @@ class Settings(BaseModel):
         return given
 
     @classmethod
-    def checked(cls, given: dict[str, Any], source: object = None) -> Self:
+    def checked(cls, given: Any, source: object = None) -> Self:
         try:
             return cls.model_validate(given)
         except ValidationError as error:
@@ -63,6 +64,21 @@ def _problems(error: ValidationError) -> Iterator[str]:
         if problem["type"] not in {"value_error", "missing"}:
             message += f" (got {problem['input']!r})"
         yield f"{place}: {message}" if place else message
+
+
+def check_budgets(table: Settings, eps: float | list[float], norm: Norm) -> None:
+    if norm != "linf" and "eps" not in table.model_fields_set:
+        raise ValueError("an L2 budget depends on the images' size, so it has no default: give eps")
+    for budget in eps if isinstance(eps, list) else [eps]:
+        Threat.of(f"{budget:.9g}", norm)
+
+
+def parse_value(text: str) -> Any:
+    """A TOML value; anything else is text."""
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return text
 
 
 def read_toml(path: Path) -> dict[str, Any]:

@@ -8,10 +8,10 @@ from typing import Any
 
 import pandas as pd
 
+from spillover.analysis.frames import KINDS, family_pair, kind_pair
 from spillover.analysis.intervals import Estimate, Measure, mean_of
 from spillover.analysis.matrices import Analysis, Matrix
 from spillover.analysis.mechanism import similarity
-from spillover.analysis.tables import KINDS, family_pair, kind_pair
 from spillover.store.record import Cell
 
 SUPPORTED, CONTRADICTED, INCONCLUSIVE = "supported", "contradicted", "inconclusive"
@@ -21,18 +21,8 @@ AGREEING_SHARE = 0.75
 FEWEST_IMAGES = 20
 NO_WEAKER_MARGIN = 1.0
 
-STATEMENTS = {
-    "1": "AT surrogates transfer better than their ST twins to AT targets",
-    "2": "AT surrogates transfer better than their ST twins to ST targets",
-    "3": "AT→AT is the strongest of the four groups, and ST→AT the weakest",
-    "4": "The advantage holds for every pairing of CNNs and ViTs",
-    "5": "Among ST models, transfer is stronger within a family",
-    "6a": "MIG transfers better than PGD",
-    "6b": "mig-shared is no weaker than mig (within 1 point)",
-    "7": "AT models' attributions agree more than ST models' do",
-}
 COLUMNS = [
-    "claim", "part", "statement", "attack", "eps", "verdict", "effect", "effect_low",
+    "claim", "part", "attack", "eps", "norm", "defence", "verdict", "effect", "effect_low",
     "effect_high", "units_agree", "units", "pairs_agree", "pairs",
 ]  # fmt: skip
 
@@ -125,7 +115,7 @@ def _ordering(analysis: Analysis, matrix: Matrix) -> dict[str, Finding]:
         differences = defaultdict(list)
         for archs in whole:
             differences[archs[0]].append(groups[*archs, weak] - groups[*archs, strong])
-        parts[f"{strong} is stronger than {weak}"] = judge(differences)
+        parts[f"{strong} > {weak}"] = judge(differences)
     return parts
 
 
@@ -166,16 +156,15 @@ def _matched(
             yield a[0], analysis.measure(a) - analysis.measure(b)
 
 
-def _mig_over_pgd(analysis: Analysis) -> Finding:
-    differences, pairs = defaultdict(list), [c for m in analysis.matrices for c in m.pairs]
+def _mig_over_pgd(analysis: Analysis, cells: Sequence[Cell]) -> Finding:
+    differences, pairs = defaultdict(list), [*filter(analysis.enters_means, cells)]
     for cell, difference in _matched(analysis, pairs, {"pgd", "pgd-paper"}, "mig"):
         differences[cell.surrogate].append(difference)
     return judge(differences)
 
 
-def _shared_no_weaker(analysis: Analysis) -> Finding:
+def _shared_no_weaker(analysis: Analysis, cells: Sequence[Cell]) -> Finding:
     """At the largest budget the two are one attack, so it is left out."""
-    cells = [cell for cell in analysis.record.cells if cell.surrogate]
     largest = max(
         (c.eps or 0 for c in cells if analysis.base_attack(c.attack) == "mig-shared"), default=0
     )
@@ -208,9 +197,8 @@ def verdicts(analysis: Analysis) -> pd.DataFrame:
     """Claims 1 to 5 are judged on each matrix. Effects are in points; claim 7's is a cosine."""
     rows = []
 
-    def add(claim: str, finding: Finding, matrix: Matrix | None = None, part: str = "") -> None:
-        where = (matrix.attack, matrix.eps) if matrix else ("", None)
-        rows.append([claim, part, STATEMENTS[claim], *where, *finding.cells()])
+    def add(claim: str, finding: Finding, matrix: Matrix, part: str = "") -> None:
+        rows.append([claim, part, *matrix.place, *finding.cells()])
 
     for matrix in analysis.matrices or [Matrix("", None)]:
         for claim, training in (("1", "AT"), ("2", "ST")):
@@ -221,7 +209,9 @@ def verdicts(analysis: Analysis) -> pd.DataFrame:
             for part, finding in parts.items() if whole.effect else ():
                 add(claim, finding, matrix, part)
         add("5", _within_family(analysis, matrix), matrix)
-    add("6a", _mig_over_pgd(analysis))
-    add("6b", _shared_no_weaker(analysis))
-    add("7", _agreement(analysis))
+    attacked = [cell for cell in analysis.record.cells if cell.surrogate and not cell.defence]
+    for norm, cells in (_grouped(attacked, lambda cell: cell.norm) or {"": []}).items():
+        for claim, test in (("6a", _mig_over_pgd), ("6b", _shared_no_weaker)):
+            rows.append([claim, "", "", None, norm, "", *test(analysis, cells).cells()])
+    add("7", _agreement(analysis), Matrix("", None))
     return pd.DataFrame(rows, columns=COLUMNS)

@@ -10,41 +10,50 @@ import pandas as pd
 
 from spillover.analysis.intervals import wilson
 from spillover.analysis.matrices import Analysis
-from spillover.budgets import parse_budget
+from spillover.models.info import ModelInfo
 from spillover.names import distinct
-from spillover.store.record import Cell, ModelFacts
+from spillover.store.record import Cell
+from spillover.threat import parse_number
 
 COLUMNS = [
     "regime", "arch", "method", "training_eps", "measure", "attack", "eps", "seeds", "accuracy",
     "accuracy_low", "accuracy_high", "lowest_seed", "highest_seed", "success_rate", "rms",
+    "training_norm", "norm",
 ]  # fmt: skip
 TRANSFER = "transfer to"
 # One ST and one AT model are twins, which the other tables cover.
 FEWEST_MODELS = 3
 
 
-def _regimes(analysis: Analysis) -> list[list[ModelFacts]]:
+def _options(model: ModelInfo) -> dict[str, Any]:
+    """Format 1 knew one norm."""
+    return {"norm": "linf", **model.trained["options"]}
+
+
+def _regimes(analysis: Analysis) -> list[list[ModelInfo]]:
     trained = {tuple(m.weights): m for m in analysis.models.values() if m.trained}.values()
     counts, groups = Counter(model.arch for model in trained), defaultdict(list)
     for model in trained:
         if counts[model.arch] >= FEWEST_MODELS:
             record = model.trained
             settings = [record[key] for key in ("method", "recipe", "images")]
-            groups[model.arch, repr([*settings, record["options"] | {"seed": 0}])].append(model)
+            options = sorted((_options(model) | {"seed": 0}).items())
+            groups[model.arch, repr([*settings, options])].append(model)
     archs = list(counts)
     return sorted(groups.values(), key=lambda models: archs.index(models[0].arch))
 
 
-def _name(models: list[ModelFacts]) -> str:
+def _name(models: list[ModelInfo]) -> str:
     stems = {re.sub(r"-seed\d+", "", model.name) for model in models}
     return stems.pop() if len(stems) == 1 else ", ".join(model.name for model in models)
 
 
 def _measured(analysis: Analysis, name: str) -> Iterator[tuple[str, Cell]]:
-    if clean := analysis.clean.get(name):
+    if clean := analysis.clean.get((name, "")):
         yield "clean", clean
-    yield from (("white-box", cell) for cell in analysis.white_box if cell.target == name)
-    for cell in (c for matrix in analysis.matrices for c in matrix.pairs if c.surrogate == name):
+    yield from (("white-box", cell) for cell in analysis.white_box if cell.model == (name, ""))
+    pairs = (cell for matrix in analysis.matrices if not matrix.defence for cell in matrix.pairs)
+    for cell in (cell for cell in pairs if cell.surrogate == name):
         yield f"{TRANSFER} {analysis.target(cell).training or '?'}", cell
 
 
@@ -55,10 +64,10 @@ def regime_table(analysis: Analysis) -> pd.DataFrame:
         groups: dict[Any, dict[str, list[Cell]]] = defaultdict(lambda: defaultdict(list))
         for model in models:
             for measure, cell in _measured(analysis, model.name):
-                groups[measure, cell.attack, cell.eps][model.name].append(cell)
-        record = models[0].trained
-        budget = parse_budget(record["options"]["eps"]) if record["training"] == "AT" else 0.0
-        for place, by_model in groups.items():
+                groups[measure, cell.attack, cell.eps, cell.norm][model.name].append(cell)
+        record, options = models[0].trained, _options(models[0])
+        budget = parse_number(options["eps"]) if record["training"] == "AT" else 0.0
+        for (*place, norm), by_model in groups.items():
             cells = [cell for own in by_model.values() for cell in own]
             seeds = [analysis.measure(own).value for own in by_model.values()]
             beside = np.array([[analysis.success_rate(c), c.rms] for c in cells], dtype=float)
@@ -68,6 +77,6 @@ def regime_table(analysis: Analysis) -> pd.DataFrame:
                 estimate = analysis.measure(cells).estimate()
             rows.append([
                 name, models[0].arch, record["method"], budget, *place, len(seeds),
-                *estimate, min(seeds), max(seeds), *beside.mean(0),
+                *estimate, min(seeds), max(seeds), *beside.mean(0), options["norm"], norm,
             ])  # fmt: skip
     return pd.DataFrame(rows, columns=COLUMNS)

@@ -1,6 +1,11 @@
 """Attacks: functions of (model, images, labels, eps) that return floats in [0,1]."""
 
+from collections.abc import Callable
+from typing import Any
+
 from spillover.attacks.auto import autoattack
+from spillover.attacks.batch import Objective, Views
+from spillover.attacks.declaring import declare
 from spillover.attacks.integrated import (
     input_gradients,
     integrated_gradients,
@@ -9,17 +14,23 @@ from spillover.attacks.integrated import (
     mig_shared,
     mig_warp,
 )
+from spillover.attacks.iteration import Part, iterate
 from spillover.attacks.sign import fgsm, mi_fgsm, ni_fgsm, noise, pgd, pgd_paper, vmi_fgsm
 from spillover.attacks.transformed import admix, bsr, dim, sim, tim
 
 __all__ = [
+    "Objective",
+    "Part",
+    "Views",
     "admix",
     "autoattack",
     "bsr",
+    "declare",
     "dim",
     "fgsm",
     "input_gradients",
     "integrated_gradients",
+    "iterate",
     "mi_fgsm",
     "mig",
     "mig_fast",
@@ -33,3 +44,9 @@ __all__ = [
     "tim",
     "vmi_fgsm",
 ]
+
+BUILT_IN: dict[str, Callable[..., Any]] = {
+    name.replace("_", "-"): globals()[name]
+    for name in __all__
+    if hasattr(globals()[name], "declaration")
+}

@@ -8,6 +8,9 @@ from torch import Tensor, nn
 from spillover.errors import SpilloverError
 from spillover.models.classifier import Classifier
 
+Budget = float | str
+MOST_OF_A_COUNT = 100_000
+
 
 def checked(model: nn.Module, images: Tensor, labels: Any) -> tuple[Classifier, Tensor, Tensor]:
     if not isinstance(model, nn.Module):
@@ -18,7 +21,10 @@ def checked(model: nn.Module, images: Tensor, labels: Any) -> tuple[Classifier, 
     if not images.is_floating_point():
         raise SpilloverError(f"Images are floats in [0,1], not {images.dtype}: divide by 255.")
     classifier = model if isinstance(model, Classifier) else Classifier(model)
-    labels = torch.as_tensor(labels)
+    try:
+        labels = torch.as_tensor(labels)
+    except (TypeError, ValueError, RuntimeError):
+        raise SpilloverError(f"Labels are class numbers, not {str(labels)[:60]}.") from None
     if labels.shape != images.shape[:1] or (labels.is_floating_point() and len(labels)):
         raise SpilloverError(
             f"Labels are one class number for each of the {len(images)} images, not "
@@ -33,7 +39,7 @@ def checked(model: nn.Module, images: Tensor, labels: Any) -> tuple[Classifier, 
             raise SpilloverError(
                 f"Labels run from {low} to {high}, but the model's are 0 to {outputs - 1}."
             )
-    return classifier, images, labels.long()
+    return classifier, images, labels.long().to(images.device)
 
 
 def _check_range(low: float, high: float) -> None:
@@ -48,5 +54,7 @@ def _check_range(low: float, high: float) -> None:
 
 def at_least_one(**counts: int) -> None:
     for name, count in counts.items():
-        if not isinstance(count, int) or count < 1:
-            raise SpilloverError(f"{name} must be a whole number from 1, not {count!r}.")
+        if not isinstance(count, int) or not 1 <= count <= MOST_OF_A_COUNT:
+            raise SpilloverError(
+                f"{name} must be a whole number from 1 to {MOST_OF_A_COUNT:,}, not {count!r}."
+            )

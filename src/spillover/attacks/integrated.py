@@ -1,47 +1,37 @@
 """Integrated gradients (Eq. 2), and the MIG attacks that follow them."""
 
-import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from spillover.attacks import warps
-from spillover.attacks.inputs import at_least_one, checked
-from spillover.attacks.iteration import (
-    Batch,
-    Budget,
-    Objective,
-    ViewFunction,
-    Views,
-    batches,
-    cross_entropy,
-    falling_probability,
-    iterate,
-    per_image,
-)
+from spillover.attacks.batch import FALLING_PROBABILITY, Batch, Views, batches
+from spillover.attacks.declaring import declare
+from spillover.attacks.inputs import Budget, at_least_one, checked
+from spillover.attacks.iteration import Gradient, Part, direction, iterate, iterate_budgets
+from spillover.attacks.norms import GOLDEN, per_image
+from spillover.threat import Norm
 
-GOLDEN = (math.sqrt(5) - 1) / 2
 DARKEST = 1 / 255
 # Warps make early signs waver, so steps that add up to the budget alone would not use it all.
 WARP_REACH = 1.2
 
 
-def path_gradient(
-    batch: Batch,
-    fractions: Tensor,
-    objective: Objective = falling_probability,
-    warp: ViewFunction | None = None,
-) -> Tensor:
-    """The sum in Eq. 2: the mean gradient at `fractions` (images x points) of the way from black.
+def path(fractions_of: Callable[[Batch, int], Tensor], count: int) -> Part:
+    """The sum in Eq. 2: the mean gradient at `count` fractions of the way from black.
 
     The gradient is taken at each point, not through the scaling, which would weight it by k/s.
     """
+    at_least_one(path_points=count)
 
-    def on_path(images: Tensor, row: Tensor, point: Tensor) -> Tensor:
-        return images * per_image(fractions[row, point])
+    def on_path(batch: Batch) -> Views:
+        fractions = fractions_of(batch, count)
+        return Views(count, lambda images, row, point: images * per_image(fractions[row, point]))
 
-    return batch.gradient(views=Views(fractions.shape[1], on_path, warp), objective=objective)
+    return Part(on_path, passes=count)
 
 
 def even_points(batch: Batch, count: int) -> Tensor:
@@ -52,21 +42,23 @@ def even_points(batch: Batch, count: int) -> Tensor:
 
 def moving_points(batch: Batch, count: int, darkest: float = 0.0) -> Tensor:
     """One point in each of `count` strata, shifted at every step by the golden ratio."""
-    if batch.carried is None:
-        batch.carried = batch.dice.uniform(1)
-    shift = (batch.carried + batch.step * GOLDEN) % 1
+    if "path" not in batch.carried:
+        batch.carried["path"] = batch.dice.uniform(1)
+    shift: Tensor = (batch.carried["path"] + batch.step * GOLDEN) % 1
     return darkest + (1 - darkest) * (even_points(batch, count) - shift / count)
 
 
-def attribution_direction(batch: Batch, gradient: Tensor) -> Tensor:
+def _attribution(batch: Batch, gradient: Gradient, at: Tensor) -> Tensor:
     """Eq. 2's factor (x - b), floored so that black pixels can move."""
-    return gradient.mul_(batch.current.clamp_min(DARKEST))
+    return gradient(at).mul_(at.clamp_min(DARKEST))
 
 
-def mig_direction(path_points: int) -> Callable[[Batch], Tensor]:
-    return lambda batch: attribution_direction(
-        batch, path_gradient(batch, even_points(batch, path_points))
-    )
+ATTRIBUTION = Part(rule=_attribution)
+PROBABILITY = Part(objective=FALLING_PROBABILITY)
+
+
+def mig_parts(path_points: int) -> list[Part]:
+    return [path(even_points, path_points), PROBABILITY, ATTRIBUTION]
 
 
 @torch.inference_mode(False)
@@ -76,10 +68,9 @@ def integrated_gradients(
 ) -> Tensor:
     """Eq. 2 for the label's softmax probability, from a black baseline (Sundararajan, 2017)."""
     model, images, labels = checked(model, images, labels)
-    at_least_one(path_points=path_points)
-    attributions = torch.empty_like(images)
+    parts, attributions = [path(even_points, path_points), PROBABILITY], torch.empty_like(images)
     for rows, batch in batches(model, images, labels, path_points):
-        attributions[rows] = -batch.current * path_gradient(batch, even_points(batch, path_points))
+        attributions[rows] = -batch.current * direction(parts, batch)
     return attributions
 
 
@@ -94,6 +85,7 @@ def input_gradients(model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
     return gradients
 
 
+@declare(lambda a: a.steps * a.path_points, shares_budgets=True)
 def mig_shared(
     model: nn.Module,
     images: Tensor,
@@ -102,18 +94,18 @@ def mig_shared(
     steps: int = 20,
     path_points: int = 20,
     *,
+    norm: Norm = "linf",
     momentum: float = 1.0,
     targeted: bool = False,
 ) -> list[Tensor]:
     """Algorithm 1: one momentum, from the largest budget, moves the images of every budget."""
-    at_least_one(path_points=path_points)
-    return iterate(
-        model, images, labels, mig_direction(path_points),
-        eps=[eps] if isinstance(eps, str | float | int) else eps, steps=steps,
-        passes_per_step=path_points, momentum=momentum, targeted=targeted,
+    return iterate_budgets(
+        model, images, labels, [eps] if isinstance(eps, str | float | int) else eps,
+        *mig_parts(path_points), steps=steps, norm=norm, momentum=momentum, targeted=targeted,
     )  # fmt: skip
 
 
+@declare(lambda a: a.steps * a.path_points)
 def mig(
     model: nn.Module,
     images: Tensor,
@@ -122,15 +114,18 @@ def mig(
     steps: int = 20,
     path_points: int = 20,
     *,
+    norm: Norm = "linf",
     momentum: float = 1.0,
     targeted: bool = False,
 ) -> Tensor:
     """Momentum Integrated Gradients (Ma et al., 2023), stepping against the attribution."""
-    return mig_shared(
-        model, images, labels, [eps], steps, path_points, momentum=momentum, targeted=targeted
-    )[0]
+    return iterate(
+        model, images, labels, eps, *mig_parts(path_points), steps=steps, norm=norm,
+        momentum=momentum, targeted=targeted,
+    )  # fmt: skip
 
 
+@declare(lambda a: a.steps * a.path_points)
 def mig_fast(
     model: nn.Module,
     images: Tensor,
@@ -139,22 +134,19 @@ def mig_fast(
     steps: int = 10,
     path_points: int = 2,
     *,
+    norm: Norm = "linf",
     momentum: float = 1.0,
     targeted: bool = False,
     seed: int = 0,
 ) -> Tensor:
     """MIG with few path points that move between steps: the momentum completes the integral."""
-    at_least_one(path_points=path_points)
-
-    def direction(batch: Batch) -> Tensor:
-        return attribution_direction(batch, path_gradient(batch, moving_points(batch, path_points)))
-
     return iterate(
-        model, images, labels, direction, eps=[eps], steps=steps, passes_per_step=path_points,
-        momentum=momentum, targeted=targeted, seed=seed,
-    )[0]  # fmt: skip
+        model, images, labels, eps, path(moving_points, path_points), PROBABILITY, ATTRIBUTION,
+        steps=steps, norm=norm, momentum=momentum, targeted=targeted, seed=seed,
+    )  # fmt: skip
 
 
+@declare(lambda a: a.steps * a.path_points)
 def mig_warp(
     model: nn.Module,
     images: Tensor,
@@ -163,20 +155,20 @@ def mig_warp(
     steps: int = 25,
     path_points: int = 2,
     *,
+    norm: Norm = "linf",
     strength: float = 1.0,
     momentum: float = 1.0,
     targeted: bool = False,
     seed: int = 0,
 ) -> Tensor:
     """Moving path points in [0.2, 1], each under a random warp, on the cross-entropy."""
-    at_least_one(path_points=path_points)
+    bright = path(partial(moving_points, darkest=0.2), path_points)
 
-    def direction(batch: Batch) -> Tensor:
-        fractions = moving_points(batch, path_points, darkest=0.2)
-        warp = warps.affine(batch.dice, path_points, strength)
-        return attribution_direction(batch, path_gradient(batch, fractions, cross_entropy, warp))
+    def warped(batch: Batch) -> Views:
+        assert bright.views
+        return replace(bright.views(batch), warp=warps.affine(batch.dice, path_points, strength))
 
     return iterate(
-        model, images, labels, direction, eps=[eps], steps=steps, passes_per_step=path_points,
-        reach=WARP_REACH, momentum=momentum, targeted=targeted, seed=seed,
-    )[0]  # fmt: skip
+        model, images, labels, eps, replace(bright, views=warped), ATTRIBUTION, steps=steps,
+        norm=norm, reach=WARP_REACH, momentum=momentum, targeted=targeted, seed=seed,
+    )  # fmt: skip

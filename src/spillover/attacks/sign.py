@@ -1,28 +1,77 @@
 """Attacks on the plain gradient: FGSM, PGD, and their momentum variants.
 
-In targeted mode, `labels` are the classes to reach.
+In targeted mode, `labels` are the classes to reach. In L2 a step follows the gradient itself.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from spillover.attacks.inputs import checked
-from spillover.attacks.iteration import Batch, Budget, bounds, iterate
-from spillover.attacks.randomness import Dice
-from spillover.budgets import parse_budget
+from spillover.attacks.batch import Batch
+from spillover.attacks.declaring import Outcome, declare
+from spillover.attacks.inputs import Budget, at_least_one, checked
+from spillover.attacks.iteration import Gradient, Part, iterate
+from spillover.attacks.norms import Ball, ball_around
+from spillover.engine.dice import Dice
+from spillover.threat import Norm, Threat
 
 PGD_REACH = 2.5
 
 
+@declare(lambda a: 1)
 def fgsm(
-    model: nn.Module, images: Tensor, labels: Tensor, eps: Budget, *, targeted: bool = False
+    model: nn.Module,
+    images: Tensor,
+    labels: Tensor,
+    eps: Budget,
+    *,
+    norm: Norm = "linf",
+    targeted: bool = False,
 ) -> Tensor:
     """One step of the whole budget (Goodfellow et al., 2015)."""
-    return iterate(model, images, labels, Batch.gradient, eps=[eps], steps=1, targeted=targeted)[0]
+    return iterate(model, images, labels, eps, steps=1, norm=norm, targeted=targeted)
 
 
+def pgd_until_broken(
+    model: nn.Module,
+    images: Tensor,
+    labels: Tensor,
+    threats: Sequence[Threat],
+    in_8_bits: bool,
+    **options: Any,
+) -> list[Outcome]:
+    """An image once broken takes no more steps, and is carried to every larger budget.
+
+    Such examples transfer poorly, so they serve only to measure the model they were made on.
+    """
+    classifier, images, labels = checked(model, images, labels)
+
+    def broken(ball: Ball, crafted: Tensor, labels: Tensor) -> Tensor:
+        classifier.count_queries(len(crafted))
+        scored = ball.rounded(crafted) if in_8_bits else crafted
+        return classifier.predict(scored, exact=True) != labels
+
+    # On a random model, an early stop would be a lucky draw.
+    stops = not classifier.nature(images.shape[1:]).random
+    crafted, table = images.clone(), []
+    standing = torch.ones_like(labels, dtype=torch.bool)
+    for threat in threats:
+        passes, queries = classifier.passes, classifier.queries
+        if stops and standing.any():
+            ball = ball_around(images[standing], threat, classifier.grey)
+            standing[standing.clone()] = ~broken(ball, crafted[standing], labels[standing])
+        crafted[standing] = iterate(
+            classifier, images[standing], labels[standing], threat.eps, reach=PGD_REACH,
+            broken=broken if stops else None, **options,
+        )  # fmt: skip
+        spent = classifier.passes - passes, classifier.queries - queries
+        table.append(Outcome(crafted.clone(), *spent))
+    return table
+
+
+@declare(lambda a: a.steps, table=pgd_until_broken)
 def pgd(
     model: nn.Module,
     images: Tensor,
@@ -30,6 +79,7 @@ def pgd(
     eps: Budget,
     steps: int = 20,
     *,
+    norm: Norm = "linf",
     step_size: Budget | None = None,
     random_start: bool = True,
     targeted: bool = False,
@@ -37,11 +87,12 @@ def pgd(
 ) -> Tensor:
     """Eq. 1 from a random start, with steps of 2.5 eps / steps (Madry et al., 2018)."""
     return iterate(
-        model, images, labels, Batch.gradient, eps=[eps], steps=steps, step_size=step_size,
-        reach=PGD_REACH, random_start=random_start, targeted=targeted, seed=seed,
-    )[0]  # fmt: skip
+        model, images, labels, eps, steps=steps, norm=norm, step_size=step_size, reach=PGD_REACH,
+        random_start=random_start, targeted=targeted, seed=seed,
+    )  # fmt: skip
 
 
+@declare(lambda a: a.steps)
 def pgd_paper(
     model: nn.Module,
     images: Tensor,
@@ -49,46 +100,14 @@ def pgd_paper(
     eps: Budget,
     steps: int = 20,
     *,
+    norm: Norm = "linf",
     targeted: bool = False,
 ) -> Tensor:
     """Eq. 1 as the paper runs it: steps of eps / steps, no random start. Weaker than `pgd`."""
-    return iterate(
-        model, images, labels, Batch.gradient, eps=[eps], steps=steps, targeted=targeted
-    )[0]
+    return iterate(model, images, labels, eps, steps=steps, norm=norm, targeted=targeted)
 
 
-def pgd_until_broken(
-    model: nn.Module,
-    images: Tensor,
-    labels: Tensor,
-    eps: Sequence[float],
-    broken: Callable[[Tensor, Tensor], Tensor],
-    steps: int = 20,
-    *,
-    step_size: Budget | None = None,
-    random_start: bool = True,
-    seed: int = 0,
-) -> list[tuple[Tensor, int]]:
-    """`pgd` for white-box tables, at ascending budgets: the examples and passes for each.
-
-    An image once broken takes no more steps, and is carried to every larger budget. Such
-    examples transfer poorly, so they serve only to measure the model that they were made on.
-    """
-    model, images, labels = checked(model, images, labels)
-    crafted, standing, table = images.clone(), ~broken(images, labels), []
-    for budget in eps:
-        before = model.passes
-        (attacked,) = iterate(
-            model, images[standing], labels[standing], Batch.gradient, eps=[budget], steps=steps,
-            step_size=step_size, reach=PGD_REACH, random_start=random_start, seed=seed,
-            broken=broken,
-        )  # fmt: skip
-        crafted[standing] = attacked
-        standing[standing.clone()] = ~broken(attacked, labels[standing])
-        table.append((crafted.clone(), model.passes - before))
-    return table
-
-
+@declare(lambda a: a.steps)
 def mi_fgsm(
     model: nn.Module,
     images: Tensor,
@@ -96,16 +115,17 @@ def mi_fgsm(
     eps: Budget,
     steps: int = 10,
     *,
+    norm: Norm = "linf",
     momentum: float = 1.0,
     targeted: bool = False,
 ) -> Tensor:
     """Momentum over L1-normalised gradients (Dong et al., 2018)."""
     return iterate(
-        model, images, labels, Batch.gradient, eps=[eps], steps=steps, momentum=momentum,
-        targeted=targeted,
-    )[0]  # fmt: skip
+        model, images, labels, eps, steps=steps, norm=norm, momentum=momentum, targeted=targeted
+    )
 
 
+@declare(lambda a: a.steps)
 def ni_fgsm(
     model: nn.Module,
     images: Tensor,
@@ -113,22 +133,23 @@ def ni_fgsm(
     eps: Budget,
     steps: int = 10,
     *,
+    norm: Norm = "linf",
     momentum: float = 1.0,
     targeted: bool = False,
 ) -> Tensor:
     """Nesterov momentum: the gradient is taken one step ahead (Lin et al., 2020)."""
 
-    def ahead(batch: Batch) -> Tensor:
-        if batch.momentum is None:
-            return batch.gradient()
-        lead = momentum * parse_budget(eps) / steps
-        return batch.gradient(torch.add(batch.current, batch.momentum, alpha=lead))
+    def ahead(batch: Batch, gradient: Gradient, at: Tensor) -> Tensor:
+        lead = momentum * batch.ball.per_pixel / steps
+        return gradient(at if batch.momentum is None else torch.add(at, batch.momentum, alpha=lead))
 
     return iterate(
-        model, images, labels, ahead, eps=[eps], steps=steps, momentum=momentum, targeted=targeted
-    )[0]
+        model, images, labels, eps, Part(rule=ahead), steps=steps, norm=norm, momentum=momentum,
+        targeted=targeted,
+    )  # fmt: skip
 
 
+@declare(lambda a: a.steps + (a.steps - 1) * a.neighbours)
 def vmi_fgsm(
     model: nn.Module,
     images: Tensor,
@@ -136,6 +157,7 @@ def vmi_fgsm(
     eps: Budget,
     steps: int = 10,
     *,
+    norm: Norm = "linf",
     neighbours: int = 20,
     radius: float = 1.5,
     momentum: float = 1.0,
@@ -143,24 +165,25 @@ def vmi_fgsm(
     seed: int = 0,
 ) -> Tensor:
     """Variance tuning (Wang and He, 2021), with neighbours within `radius` times the budget."""
+    at_least_one(neighbours=neighbours)
 
-    def tuned(batch: Batch) -> Tensor:
-        gradient, variance = batch.gradient(), batch.carried
+    def tuned(batch: Batch, gradient: Gradient, at: Tensor) -> Tensor:
+        own, variance = gradient(at), batch.carried.get("variance", 0)
         if batch.step < steps - 1:
-            batch.carried = -gradient
-            for _ in range(neighbours):
-                offset = batch.dice.signed(*images.shape[1:]) * radius * parse_budget(eps)
-                batch.carried += batch.gradient(batch.current + offset) / neighbours
-        return gradient if variance is None else gradient + variance
+            nearby = (at + radius * batch.ball.offset(batch.dice.signed) for _ in range(neighbours))
+            batch.carried["variance"] = sum(map(gradient, nearby)) / neighbours - own
+        return own.add(variance)
 
     return iterate(
-        model, images, labels, tuned, eps=[eps], steps=steps, passes_per_step=neighbours + 1,
-        momentum=momentum, targeted=targeted, seed=seed,
-    )[0]  # fmt: skip
+        model, images, labels, eps, Part(rule=tuned, passes=neighbours + 1), steps=steps,
+        norm=norm, momentum=momentum, targeted=targeted, seed=seed,
+    )  # fmt: skip
 
 
-def noise(images: Tensor, eps: Budget, seed: int = 0) -> Tensor:
-    """The control: every pixel moves by the whole budget, in a random direction."""
-    budget = parse_budget(eps)
-    signs = torch.where(Dice(images, seed).uniform(*images.shape[1:]) < 0.5, -budget, budget)
-    return (images + signs).clamp_(*bounds(images, budget))
+def noise(
+    images: Tensor, eps: Budget, seed: int = 0, *, norm: Norm = "linf", grey: bool = False
+) -> Tensor:
+    """The control: the whole budget, spread evenly over the pixels with random signs."""
+    ball = ball_around(images, Threat.of(eps, norm), grey)
+    signs = torch.where(Dice(images, seed).uniform(*images.shape[1:]) < 0.5, -1, 1)
+    return ball.step(images, signs.to(images), ball.eps)

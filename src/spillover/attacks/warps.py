@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spillover.attacks.iteration import ViewFunction
-from spillover.attacks.randomness import Dice
+from spillover.attacks.batch import ViewFunction
+from spillover.engine.dice import Dice
 
 
 def _resample(images: Tensor, matrices: Tensor) -> Tensor:

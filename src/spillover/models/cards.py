@@ -21,8 +21,9 @@ from spillover.models.checkpoints import (
 )
 from spillover.models.info import Kind, ModelInfo, Training
 from spillover.models.preprocessing import Preprocessing
+from spillover.named import Named
 from spillover.settings import Settings
-from spillover.user_code import import_function, source_digest
+from spillover.user_code import import_function, look_in, source_digest
 
 HUB = "hf://"
 
@@ -40,6 +41,7 @@ class Card(Settings):
     family: str | None = None
     kind: Kind | None = None
     classes: list[str] = Field(default_factory=list)
+    defence: list[Named] = Field(default_factory=list)
 
     @field_validator("training", "kind", mode="before")
     @classmethod
@@ -74,6 +76,8 @@ class Card(Settings):
 
 
 def open_card(card: Card, folder: Path, name: str) -> tuple[nn.Module, Preprocessing, ModelInfo]:
+    if card.defence:
+        look_in(folder)
     path = _locate(card.weights, folder) if card.weights else None
     weights, mean, std = None, None, None
     if path and not card.is_onnx:
@@ -118,6 +122,7 @@ def open_card(card: Card, folder: Path, name: str) -> tuple[nn.Module, Preproces
         card.training,
         canonical(tuple(card.classes)) or None,
         code,
+        card=card.model_dump(exclude_unset=True),
     )
     return network, Preprocessing(mean or [0], std or [1], size, card.crop), info
 

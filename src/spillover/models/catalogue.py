@@ -3,16 +3,10 @@
 from typing import Any
 
 import pandas as pd
-from torch import nn
 
 from spillover.models import small, trained_format, zoo
 from spillover.models.architectures import find_architecture
-
-
-def count_parameters(network: nn.Module) -> int:
-    """With BatchNorm's statistics, as the paper counts them."""
-    buffers = (b for name, b in network.named_buffers() if name.endswith(("_mean", "_var")))
-    return sum(p.numel() for p in network.parameters()) + sum(b.numel() for b in buffers)
+from spillover.models.describing import count_parameters
 
 
 def catalogue() -> pd.DataFrame:

@@ -12,14 +12,16 @@ import torch
 from torch import nn
 
 from spillover.data import imagenet
+from spillover.engine.devices import Precision, choose_device
+from spillover.engine.watching import has_own_hooks
 from spillover.errors import SpilloverError
 from spillover.models import trained, trained_format, zoo
 from spillover.models.adapters import TRANSFORMERS_PREFIX, OnnxNetwork, open_transformers
 from spillover.models.architectures import find_architecture, kind_of
 from spillover.models.cards import HUB, Card, open_card
 from spillover.models.classifier import Classifier, Ensemble
-from spillover.models.devices import choose_device
-from spillover.models.info import ModelInfo, Precision, Training
+from spillover.models.defences import Defence
+from spillover.models.info import ModelInfo, Training
 from spillover.models.preprocessing import Preprocessing
 from spillover.settings import read_toml
 
@@ -41,20 +43,27 @@ def load_model(
     classes: Sequence[str] | None = None,
     training: Training | None = None,
     arch: str | None = None,
+    defence: Any = (),
 ) -> Classifier:
     """Load a timm name, a zoo name, a trained folder or a card, or wrap an nn.Module.
 
     A list gives an ensemble. A module is shared, not copied or changed, and stays on its
-    device; without `mean` and `std` it must take [0,1] pixels.
+    device; without `mean` and `std` it must take [0,1] pixels. A `defence`, or a list of them,
+    goes in front and is part of the model.
     """
     if precision not in get_args(Precision):
         raise SpilloverError(f"The precision is auto, fp32 or bf16, not '{precision}'.")
     if (mean is None) != (std is None) or (mean is not None and not isinstance(model, nn.Module)):
         raise SpilloverError("`mean` and `std` come together, and only with an nn.Module.")
+    given = defence if isinstance(defence, list | tuple) else [defence]
+    defences = [each if isinstance(each, Defence) else Defence(each) for each in given]
+    if isinstance(model, Classifier) and has_own_hooks(model):
+        return _wrapped_whole(model, precision, name, defences)
+    defences += model.defences if isinstance(model, Classifier) else []
     model = model.members if isinstance(model, Ensemble) else model
     if isinstance(model, list | tuple):
         options: dict[str, Any] = {"precision": precision, "device": device, "size": size}
-        return Ensemble([load_model(member, **options) for member in model])
+        return Ensemble([load_model(member, **options) for member in model], defences)
 
     if isinstance(model, nn.Module):
         network, preprocessing, info = _from_module(model, mean, std)
@@ -64,17 +73,26 @@ def load_model(
     else:
         network, preprocessing, info = _from_name(str(model), size)
         network.eval().requires_grad_(False).to(choose_device(device))
+        defences += map(Defence, info.card.get("defence", ()))
     preprocessing.size = size or preprocessing.size
     stated: dict[str, Any] = {"name": name, "training": training, "arch": arch}
     stated["classes"] = classes and imagenet.canonical(tuple(classes))
     info = replace(info, **{fact: value for fact, value in stated.items() if value})
     # A head of 1,001 is ImageNet after a background class, unless it is known to be otherwise.
-    background = not info.record and len(info.classes or ()) != 1001
+    background = not info.trained and len(info.classes or ()) != 1001
     precision = "fp32" if isinstance(network, OnnxNetwork) else precision
-    classifier = Classifier(network, preprocessing, info, precision, background)
+    classifier = Classifier(network, preprocessing, info, precision, background, defences)
     if info.classes and classifier.size:
         check_class_count(classifier, (3, classifier.size, classifier.size))
     return classifier
+
+
+def _wrapped_whole(
+    model: Classifier, precision: Precision, name: str | None, defences: list[Defence]
+) -> Classifier:
+    """Taking its network out would leave its hooks behind."""
+    info = replace(model.info, name=name or model.info.name)
+    return Classifier(model, Preprocessing(size=model.size), info, precision, defences=defences)
 
 
 def check_class_count(model: Classifier, shape: Sequence[int]) -> int:

@@ -43,6 +43,6 @@ def open_trained(
         record["training"],
         tuple(record["classes"]) if record["classes"] else None,
         seen=np.load(folder / record["seen"]),
-        record=record,
+        trained=record,
     )
     return network, preprocessing, info

@@ -10,7 +10,6 @@ from matplotlib.ticker import MaxNLocator, NullFormatter, ScalarFormatter
 from spillover.analysis.mechanism import KINDS
 from spillover.analysis.regimes import TRANSFER
 from spillover.analysis.summary import Summary
-from spillover.budgets import LEVELS, show_budget
 from spillover.report.style import (
     GREY,
     TRAINING_COLOURS,
@@ -22,6 +21,8 @@ from spillover.report.style import (
     series,
     short,
 )
+from spillover.report.wording import behind, title_of
+from spillover.threat import Norm, Threat
 
 GROUPS = ["AT→AT", "AT→ST", "ST→AT", "ST→ST"]
 PANEL_TITLE = 30
@@ -43,9 +44,8 @@ def architecture_trend(summary: Summary) -> Iterator[Plot]:
     if summary.means.empty:
         return
     matrix, means = summary.matrices[0], _with_group(summary.means)
-    same = (means.attack == matrix.attack) & (
-        means.eps.fillna(-1) == (-1 if matrix.eps is None else matrix.eps)
-    )
+    place = means[["attack", "eps", "norm", "defence"]].astype(object).fillna(-1)
+    same = (place == [-1 if part is None else part for part in matrix.place]).all(axis=1)
     means = means[same & (means.by == "kind") & means.trainings.isin(GROUPS)]
     if means.trainings.nunique() < 2:
         return
@@ -57,7 +57,7 @@ def architecture_trend(summary: Summary) -> Iterator[Plot]:
         xlabel="surrogate→target",
         ylabel="target accuracy (%)",
         ylim=(0, None),
-        title=short(matrix.title),
+        title=short(title_of(matrix)),
     )
     legend_below(figure, [ax])
     yield Plot(
@@ -68,43 +68,54 @@ def architecture_trend(summary: Summary) -> Iterator[Plot]:
     )
 
 
+def _amounts(rows: pd.DataFrame, eps: str = "eps", norm: str = "norm") -> list[float]:
+    return [threat.amount for threat in map(Threat, rows[norm], rows[eps])]
+
+
+def _named_for(name: str, norm: Norm) -> str:
+    return name if norm == "linf" else f"{name}-{norm}"
+
+
 def white_box_curves(summary: Summary) -> Iterator[Plot]:
-    rows = summary.results[(summary.results.role == "white-box") & summary.results.eps.notna()]
-    rows = rows.drop_duplicates(["target", "attack", "eps"]).sort_values("eps")
-    rows = rows[rows.groupby(["target", "attack"]).eps.transform("size") > 1]
-    if rows.empty:
-        return
-    models, attacks = (
-        summary.by_training(n for n in summary.models if n in set(rows.target)),
-        list(rows.attack.unique()),
-    )
-    figure, axes = grid(
-        len(models), 3 if len(models) < 10 else 6, 2.7, 2.1, 0.3 + 0.2 * -(-len(attacks) // 3)
-    )
-    for ax, model in zip(axes, models, strict=True):
-        for attack, own in rows[rows.target == model].groupby("attack"):
-            index = attacks.index(attack)
-            _line(ax, own.eps * LEVELS, own, attack, index, ls=["-", "--", ":"][index % 3])
-        if clean := summary.clean.get(model):
-            ax.axhline(summary.accuracy(clean), color=GREY, lw=0.8, label=" clean")
-        ax.set(title=short(model, PANEL_TITLE), ylim=(-3, 103), xlabel="budget (/255)")
-        ax.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-    figure.supylabel("accuracy (%)", size=9)
-    legend_below(figure, axes, 3)
-    yield Plot("white-box", "White-box", "White-box accuracy against the budget.", figure)
+    cells = summary.results[(summary.results.role == "white-box") & summary.results.eps.notna()]
+    cells = cells.assign(model=[*map(behind, cells.target, cells.defence)])
+    cells = cells.drop_duplicates(["model", "attack", "norm", "eps"]).sort_values("eps")
+    cells = cells[cells.groupby(["model", "attack", "norm"]).eps.transform("size") > 1]
+    order = summary.by_training(summary.models)
+    for norm, rows in cells.groupby("norm"):
+        models = sorted({*zip(rows.target, rows.defence, strict=True)})
+        models.sort(key=lambda model: order.index(model[0]))
+        attacks = list(rows.attack.unique())
+        spare = 0.3 + 0.2 * -(-len(attacks) // 3)
+        figure, axes = grid(len(models), 3 if len(models) < 10 else 6, 2.7, 2.1, spare)
+        for ax, model in zip(axes, models, strict=True):
+            for attack, own in rows[rows.model == behind(*model)].groupby("attack"):
+                index = attacks.index(attack)
+                _line(ax, _amounts(own), own, attack, index, ls=["-", "--", ":"][index % 3])
+            if clean := summary.clean.get(model):
+                ax.axhline(summary.accuracy(clean), color=GREY, lw=0.8, label=" clean")
+            title, unit = short(behind(*model), PANEL_TITLE), Threat(norm, 0).unit
+            ax.set(title=title, ylim=(-3, 103), xlabel=f"budget ({unit})")
+            ax.xaxis.set_major_locator(MaxNLocator(5, integer=norm == "linf"))
+        figure.supylabel("accuracy (%)", size=9)
+        legend_below(figure, axes, 3)
+        caption = "White-box accuracy against the budget."
+        yield Plot(_named_for("white-box", norm), "White-box", caption, figure)
 
 
 def transfer_curves(summary: Summary) -> Iterator[Plot]:
     means = _with_group(summary.means[summary.means.by == "training"]).dropna(subset="eps")
-    means = means[means.groupby("attack").eps.transform("nunique") > 1].sort_values("eps")
+    panel = ["attack", "defence", "norm"]
+    means = means[means.groupby(panel).eps.transform("nunique") > 1].sort_values("eps")
     if means.empty:
         return
-    figure, axes = grid(means.attack.nunique(), 3, 3, 2.6)
+    figure, axes = grid(means.groupby(panel).ngroups, 3, 3, 2.6)
     groups = sorted(means.trainings.unique())
-    for ax, (attack, rows) in zip(axes, means.groupby("attack"), strict=True):
+    for ax, ((attack, defence, norm), rows) in zip(axes, means.groupby(panel), strict=True):
         for group, own in rows.groupby("trainings"):
-            _line(ax, own.eps * LEVELS, own, group, groups.index(group))
-        ax.set(title=short(attack, PANEL_TITLE), ylim=(0, 100), xlabel="budget (/255)")
+            _line(ax, _amounts(own), own, group, groups.index(group))
+        title = short(behind(attack, defence), PANEL_TITLE)
+        ax.set(title=title, ylim=(0, 100), xlabel=f"budget ({Threat(norm, 0).unit})")
     figure.supylabel("target accuracy (%)", size=9)
     legend_below(figure, axes)
     yield Plot("transfer-by-budget", "Transfer", "Mean transfer against the budget.", figure)
@@ -114,19 +125,24 @@ def dose(summary: Summary) -> Iterator[Plot]:
     """For each architecture whose regimes all differ in their training budget."""
     regimes = summary.regimes.sort_values(["training_eps", "measure", "eps"])
     for number, (arch, rows) in enumerate(regimes.groupby("arch"), 1):
-        if not FEWEST_DOSES <= rows.training_eps.nunique() == rows.regime.nunique():
+        norms = rows.training_norm[rows.training_eps > 0].unique()
+        if (
+            len(norms) > 1
+            or not FEWEST_DOSES <= rows.training_eps.nunique() == rows.regime.nunique()
+        ):
             continue
         panels = rows.groupby(rows.measure.str.startswith(TRANSFER))
         figure, axes = grid(len(panels), 2, 3.9, 3.6)
         for ax, (transfers, panel) in zip(axes, panels, strict=True):
-            for index, (place, own) in enumerate(panel.groupby(["measure", "attack", "eps"])):
-                measure, attack, eps = place
-                label = f"{measure.removeprefix('transfer ')}, {attack} {show_budget(eps)}"
-                _line(ax, own.training_eps * LEVELS, own, label if eps else measure, index)
+            lines = panel.groupby(["measure", "attack", "norm", "eps"])
+            for index, ((measure, attack, norm, eps), own) in enumerate(lines):
+                label = f"{measure.removeprefix('transfer ')}, {attack} {Threat(norm, eps)}"
+                amounts = _amounts(own, "training_eps", "training_norm")
+                _line(ax, amounts, own, label if eps else measure, index)
             ax.set(
                 title="examples made on it" if transfers else short(arch, PANEL_TITLE),
                 ylabel="target accuracy (%)" if transfers else "its own accuracy (%)",
-                xlabel="training budget (/255)",
+                xlabel=f"training budget ({Threat(norms[0], 0).unit})",
                 ylim=(0, None),
             )
             ax.legend(loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=2, fontsize=8)
@@ -136,11 +152,11 @@ def dose(summary: Summary) -> Iterator[Plot]:
 
 def strength_and_cost(summary: Summary) -> Iterator[Plot]:
     """Only over the pairs that every attack has, or the comparison would be of models."""
-    for eps in dict.fromkeys(matrix.eps for matrix in summary.matrices if matrix.eps):
+    for threat in dict.fromkeys(m.threat for m in summary.matrices if m.threat and m.threat.eps):
         rivals = [
             m
             for m in summary.matrices
-            if m.eps == eps and m.pairs and all(c.passes for c in m.pairs)
+            if m.threat == threat and m.pairs and all(c.passes for c in m.pairs)
         ]
         if len(rivals) < 2:
             continue
@@ -154,7 +170,14 @@ def strength_and_cost(summary: Summary) -> Iterator[Plot]:
                 [summary.measure(cells).estimate()],
                 columns=["accuracy", "accuracy_low", "accuracy_high"],
             )
-            _line(ax, [np.mean([c.passes or 0 for c in cells])], row, matrix.attack, index, ls="")
+            _line(
+                ax,
+                [np.mean([c.passes or 0 for c in cells])],
+                row,
+                behind(matrix.attack, matrix.defence),
+                index,
+                ls="",
+            )
         ax.set(
             xscale="log",
             xlabel="gradient passes per image",
@@ -171,8 +194,8 @@ def strength_and_cost(summary: Summary) -> Iterator[Plot]:
             ]
         )
         legend_below(figure, [ax], 3)
-        caption = f"Strength against cost at {show_budget(eps)}: lower and further left is better."
-        yield Plot(f"cost-{eps * LEVELS:.6g}", "Transfer", caption, figure)
+        caption = f"Strength against cost at {threat}: lower and further left is better."
+        yield Plot(f"cost-{threat.slug}", "Transfer", caption, figure)
 
 
 def agreement(summary: Summary) -> Iterator[Plot]:
@@ -199,7 +222,7 @@ def agreement(summary: Summary) -> Iterator[Plot]:
 
 
 def audit_bars(summary: Summary) -> Iterator[Plot]:
-    if not (card := summary.scorecard):
+    if not (card := summary.audit):
         return
     for name, frame, column, label in (
         ("resistance", card.resistance, "accuracy", "audited model's accuracy (%)"),

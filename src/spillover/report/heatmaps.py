@@ -9,17 +9,17 @@ import numpy as np
 import pandas as pd
 from matplotlib.patches import Rectangle
 
-from spillover.analysis import tables
+from spillover.analysis import frames
 from spillover.analysis.matrices import Matrix
 from spillover.analysis.summary import Summary
-from spillover.budgets import show_budget
 from spillover.report.style import Plot, inches_for, new_figure, short
 from spillover.report.tables import matrix_names
+from spillover.report.wording import title_of
 
 MOST_ANNOTATED = 26
 CAPTION = (
     "Target accuracy (%): darker is stronger transfer. Outlined cells are white-box (solid) or "
-    "share an architecture (dotted), and enter no mean."
+    "share weights or an architecture (dotted), and enter no mean."
 )
 
 
@@ -38,7 +38,7 @@ def _draw(ax: Any, summary: Summary, matrix: Matrix, frame: pd.DataFrame, contro
     ax.invert_yaxis()
     ax.tick_params(length=0)
     ax.spines[:].set_visible(False)
-    marks = tables.marks(summary, matrix)
+    marks = frames.marks(summary, matrix)
     for (row, column), value in np.ndenumerate(values):
         ink = "white" if value < 55 else "black"
         if annotated and not np.isnan(value):
@@ -86,7 +86,7 @@ def _panels(summary: Summary, panels: list[tuple[Matrix, pd.DataFrame]], control
     axes = [figure.add_subplot(rows, columns, index + 1) for index in range(len(panels))]
     for index, (ax, (matrix, own)) in enumerate(zip(axes, panels, strict=True)):
         image = _draw(ax, summary, matrix, own, controls)
-        ax.set_title(short(matrix.title, 28 if columns > 1 else 44))
+        ax.set_title(short(title_of(matrix), 28 if columns > 1 else 44))
         ax.tick_params(labelleft=index % columns == 0, labelbottom=index >= (rows - 1) * columns)
     figure.supxlabel("surrogate", size=9)
     figure.supylabel("target", size=9)
@@ -100,7 +100,7 @@ def _panels(summary: Summary, panels: list[tuple[Matrix, pd.DataFrame]], control
 def heatmaps(summary: Summary) -> Iterator[Plot]:
     by_budget = defaultdict(list)
     for matrix, name in zip(summary.matrices, matrix_names(summary), strict=True):
-        frame = tables.matrix_table(summary, matrix)
+        frame = frames.matrix_table(summary, matrix)
         controls = frame.iloc[:, :2].dropna(axis=1, how="all")
         shown = pd.concat([controls, frame.iloc[:, 2:]], axis=1)
         yield Plot(
@@ -109,13 +109,13 @@ def heatmaps(summary: Summary) -> Iterator[Plot]:
             CAPTION,
             _panels(summary, [(matrix, shown)], controls.shape[1]),
         )
-        by_budget[matrix.eps].append((matrix, frame.iloc[:, 2:]))
+        by_budget[matrix.threat].append((matrix, frame.iloc[:, 2:]))
 
-    for eps, panels in by_budget.items():
+    for threat, panels in by_budget.items():
         targets = [t for t in panels[0][1].index if all(t in frame.index for _, frame in panels)]
         surrogates = [s for s in panels[0][1] if all(s in frame for _, frame in panels)]
-        if len(panels) > 1 and eps is not None and targets and surrogates:
+        if len(panels) > 1 and threat and targets and surrogates:
             shared = [(m, frame.loc[targets, surrogates]) for m, frame in panels]
-            name = f"attacks-{show_budget(eps).removesuffix('/255')}"
+            name = f"attacks-{threat.slug}"
             caption = "The attacks side by side, on the models that they share. " + CAPTION
             yield Plot(name, "Transfer", caption, _panels(summary, shared, 0))

@@ -8,7 +8,7 @@ from typing import Any
 
 import jinja2
 
-from spillover.analysis.scorecard import gained_no_robustness
+from spillover.analysis.audit import gained_no_robustness
 from spillover.analysis.summary import Summary
 from spillover.files import write_atomically, write_json
 from spillover.models import trained_format
@@ -16,6 +16,7 @@ from spillover.report import charts, heatmaps, pictures
 from spillover.report.formats import numeric_columns, to_csv, to_latex
 from spillover.report.style import Plot, styled
 from spillover.report.tables import Table, all_tables
+from spillover.report.wording import finding
 from spillover.store.record import read_record
 from spillover.store.run_folder import RunFolder
 
@@ -31,10 +32,10 @@ SECTIONS = (
 def write_report(summary: Summary, folder: Path) -> None:
     record = summary.record
     write_atomically(folder / RESULTS, to_csv(summary.results))
-    title = f"Audit of {summary.scorecard.model}" if summary.scorecard else "Spillover report"
+    title = f"Audit of {summary.audit.model}" if summary.audit else "Spillover report"
     _write_page(
         folder, _plots(summary), all_tables(summary), title=title,
-        finding=summary.finding or ["The models were trained; nothing was measured on them."],
+        finding=finding(summary) or ["The models were trained; nothing was measured on them."],
         notes=record.notes, environment=record.environment, settings=record.settings,
     )  # fmt: skip
 

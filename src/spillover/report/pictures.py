@@ -8,8 +8,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from spillover.analysis.summary import Summary
-from spillover.budgets import show_budget
 from spillover.report.style import Plot, short
+from spillover.report.wording import behind
 from spillover.store.record import Array
 
 TILE = 0.95
@@ -65,9 +65,9 @@ def gallery(summary: Summary) -> Iterator[Plot]:
             for tile in pair
         ]
         lines = (
-            f"{cell.attack} {show_budget(cell.eps or 0)}",
+            f"{cell.attack} {cell.threat}",
             f"on {cell.surrogate}",
-            f"seen by {cell.target}",
+            f"seen by {behind(*cell.model)}",
         )
         _row(ax, 0, GAP + row * pitch, "\n".join(short(line, 36) for line in lines), tiles)
         name_classes(GAP + row * pitch, cell.predictions[: len(clean)], judged=True)

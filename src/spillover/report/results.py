@@ -7,15 +7,16 @@ from typing import Any
 
 import pandas as pd
 
-from spillover.analysis import tables
+from spillover.analysis import frames
 from spillover.analysis.intervals import Estimate, Measure
-from spillover.analysis.scorecard import Scorecard
 from spillover.analysis.summary import Summary
-from spillover.budgets import parse_budget
 from spillover.errors import SpilloverError
-from spillover.report.tables import all_tables
+from spillover.report import wording
+from spillover.report.scorecard import Scorecard, scorecard_of
+from spillover.report.tables import all_tables, white_box_by_name
 from spillover.store.record import PREDICTIONS, read_record
 from spillover.store.run_folder import RunFolder
+from spillover.threat import parse_number
 
 
 class Results:
@@ -27,7 +28,7 @@ class Results:
 
     @property
     def finding(self) -> str:
-        return " ".join(self.summary.finding)
+        return " ".join(wording.finding(self.summary))
 
     @property
     def table(self) -> pd.DataFrame:
@@ -44,11 +45,11 @@ class Results:
 
     @property
     def white_box(self) -> pd.DataFrame:
-        return tables.white_box_table(self.summary)
+        return white_box_by_name(self.summary)
 
     @property
     def claims(self) -> pd.DataFrame:
-        return self.summary.claims
+        return wording.claims_in_words(self.summary)
 
     @property
     def regimes(self) -> pd.DataFrame:
@@ -60,19 +61,31 @@ class Results:
 
     @property
     def scorecard(self) -> Scorecard | None:
-        return self.summary.scorecard
+        return scorecard_of(self.summary)
 
-    def matrix(self, attack: str | None = None, eps: float | str | None = None) -> pd.DataFrame:
+    def matrix(
+        self,
+        attack: str | None = None,
+        eps: float | str | None = None,
+        norm: str | None = None,
+        defence: str | None = None,
+    ) -> pd.DataFrame:
         """Target accuracy, with targets down and controls and surrogates across."""
         for matrix in self.summary.matrices:
-            at_budget = eps is None or abs(parse_budget(eps) - (matrix.eps or 0)) < 1e-5
-            if attack in (None, matrix.attack) and at_budget:
-                return tables.matrix_table(self.summary, matrix)
-        held = ", ".join(matrix.title for matrix in self.summary.matrices) or "none"
+            own_attack, own_eps, own_norm, own_defence = matrix.place
+            at_budget = eps is None or abs(parse_number(eps) - (own_eps or 0)) < 1e-5
+            asked = (attack, own_attack), (norm, own_norm), (defence, own_defence)
+            if at_budget and all(wanted in (None, own) for wanted, own in asked):
+                return frames.matrix_table(self.summary, matrix)
+        held = ", ".join(map(wording.title_of, self.summary.matrices)) or "none"
         raise SpilloverError(f"{self.folder} has no such transfer matrix. It has: {held}.")
 
     def mean(self, rows: Any) -> Estimate:
-        """Mean accuracy over the rows of `table` that a boolean mask picks, with its interval."""
+        """Mean accuracy over the rows of `table` that a boolean mask picks, with its interval.
+
+        As in the report, white-box rows and pairs that share weights or an architecture stay out
+        of a mean over transfers.
+        """
         return self._measure(rows).estimate()
 
     def difference(self, first: Any, second: Any) -> Estimate:
@@ -83,6 +96,11 @@ class Results:
         cells = [self.summary.record.cells[row] for row in self.table[rows].index]
         if not cells:
             raise SpilloverError("The mask picks no row of the table.")
+        if len({cell.norm for cell in cells} - {""}) > 1:
+            raise SpilloverError("The mask picks rows of several norms, which are never pooled.")
+        for belongs in (lambda cell: cell.role == "transfer", self.summary.enters_means):
+            if any(map(belongs, cells)):
+                cells = [cell for cell in cells if belongs(cell) or not cell.surrogate]
         return self.summary.measure(cells)
 
     def __repr__(self) -> str:

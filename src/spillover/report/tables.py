@@ -7,15 +7,17 @@ from typing import Any
 
 import pandas as pd
 
-from spillover.analysis import tables
+from spillover.analysis import frames
 from spillover.analysis.intervals import Estimate
 from spillover.analysis.matrices import Matrix
 from spillover.analysis.summary import Summary
-from spillover.budgets import show_budget
 from spillover.names import distinct, safe_name
 from spillover.report.formats import show
+from spillover.report.scorecard import scorecard_of
+from spillover.report.wording import behind, claims_in_words, title_of
+from spillover.threat import Threat
 
-MARKS = "* white-box; † one architecture. Neither enters a mean."
+MARKS = "* white-box; † shared weights or architecture. Neither enters a mean."
 
 
 @dataclass(frozen=True)
@@ -30,9 +32,13 @@ class Table:
 
 
 def matrix_names(summary: Summary) -> list[str]:
-    return distinct(
-        safe_name(m.title.replace(" at ", "-").removesuffix("/255")) for m in summary.matrices
-    )
+    parts = ((m.attack, m.threat.slug if m.threat else "", m.defence) for m in summary.matrices)
+    return distinct(safe_name("-".join(filter(None, each))) for each in parts)
+
+
+def white_box_by_name(summary: Summary) -> pd.DataFrame:
+    frame = frames.white_box_table(summary)
+    return frame.set_axis(pd.Index([behind(*model) for model in frame.index], name="model"))
 
 
 def _flat(frame: pd.DataFrame) -> pd.DataFrame:
@@ -50,13 +56,16 @@ def _text(frame: pd.DataFrame, digits: int = 1) -> pd.DataFrame:
             for value, low, high, place in zip(frame[name], *bounds, places, strict=True)
         ]
     if "eps" in frame:
-        frame["eps"] = ["" if pd.isna(eps) else show_budget(eps) for eps in frame["eps"]]
+        threats = map(Threat, frame.pop("norm"), frame["eps"])
+        frame["eps"] = ["" if pd.isna(threat.eps) else str(threat) for threat in threats]
+    if "defence" in frame and not frame["defence"].any():
+        del frame["defence"]
     shown = frame.astype(object).map(lambda value: show(value, digits))
     return shown.rename(columns=lambda name: name.replace("_", " "))
 
 
 def _matrix(summary: Summary, matrix: Matrix, name: str) -> Table:
-    numbers, marks = tables.matrix_table(summary, matrix), tables.marks(summary, matrix)
+    numbers, marks = frames.matrix_table(summary, matrix), frames.marks(summary, matrix)
     rows = [
         [target, *(show(v) + marks.get((target, s), "") for s, v in zip(numbers, row, strict=True))]
         for target, row in zip(numbers.index, numbers.to_numpy().tolist(), strict=True)
@@ -67,11 +76,11 @@ def _matrix(summary: Summary, matrix: Matrix, name: str) -> Table:
     return Table(
         f"matrix-{name}",
         "Transfer",
-        matrix.title,
+        title_of(matrix),
         caption.strip(),
         _flat(numbers),
         shown,
-        not summary.scorecard,
+        not summary.audit,
     )
 
 
@@ -92,12 +101,12 @@ def _means(summary: Summary) -> Iterator[Table]:
             shown.pop(f"{side}_training").replace("", "?") for side in ("surrogate", "target")
         ]
         if by != "overall":
-            shown.insert(2, "training", trainings[0] + "→" + trainings[1])
+            shown.insert(4, "training", trainings[0] + "→" + trainings[1])
             shown = shown.drop(columns=["rms", "passes"])
         shown = shown.rename(columns={"clean_accuracy": "clean", "noise_accuracy": "noise"})
         caption = "Means over pairs (%), with 95% intervals. Lower accuracy is stronger transfer."
         section = "Transfer" if by in {"training", "overall"} else "Architecture"
-        headline = by == "training" and len(shown) > len(summary.matrices) and not summary.scorecard
+        headline = by == "training" and len(shown) > len(summary.matrices) and not summary.audit
         yield Table(f"means-{by}", section, title, caption, numbers, _text(shown), headline)
 
 
@@ -106,7 +115,7 @@ def _regimes(summary: Summary) -> Iterator[Table]:
     for row in summary.regimes.itertuples():
         column = row.measure
         if row.measure != "clean":
-            column += f", {row.attack} {show_budget(row.eps)}"
+            column += f", {row.attack} {Threat(row.norm, row.eps)}"
         spread = f" ({row.lowest_seed:.1f} to {row.highest_seed:.1f})" if row.seeds > 1 else ""
         rows[row.regime][column] = f"{row.accuracy:.1f}{spread}"
     if rows:
@@ -120,7 +129,7 @@ def _regimes(summary: Summary) -> Iterator[Table]:
 
 
 def _claims(summary: Summary) -> Table:
-    numbers = summary.claims
+    numbers = claims_in_words(summary)
     shown = numbers.copy()
     part = shown.pop("part")
     shown["statement"] = shown.statement.where(part == "", "… " + part)
@@ -128,7 +137,7 @@ def _claims(summary: Summary) -> Table:
         agree = shown.pop(f"{name}_agree").astype(str) + " of " + shown[name].astype(str)
         shown[f"{name} agreeing"] = agree.where(shown.pop(name) > 0, "")
     if len(summary.matrices) < 2:
-        shown = shown.drop(columns=["attack", "eps"])
+        shown = shown.drop(columns=["attack", "eps", "norm"])
     caption = (
         "An effect above zero favours the claim: points of accuracy, or a cosine in claim 7. A "
         "verdict needs an interval that excludes zero and three or more units, with three in four "
@@ -140,9 +149,9 @@ def _claims(summary: Summary) -> Table:
 
 
 def _audit(summary: Summary) -> Iterator[Table]:
-    if not (card := summary.scorecard):
+    if not (card := scorecard_of(summary)):
         return
-    how = f"Per image, the worst of {', '.join(card.attacks)} at {show_budget(card.eps or 0)}."
+    how = f"Per image, the worst of {', '.join(card.attacks)} at {card.threat}."
     parts = {
         "scorecard": (card.summary(), f"Scorecard of {card.model}", f"{card.n:,} images."),
         "resistance": (card.resistance, "Resistance: its accuracy under each surrogate", how),
@@ -159,7 +168,9 @@ def _audit(summary: Summary) -> Iterator[Table]:
 
 def _mechanism(summary: Summary) -> Iterator[Table]:
     if len(frame := summary.correlations):
-        caption = f"Spearman's correlation with the success rate of {summary.matrices[0].title}."
+        caption = (
+            f"Spearman's correlation with the success rate of {title_of(summary.matrices[0])}."
+        )
         title = "Does agreement predict transfer?"
         yield Table("correlations", "Mechanism", title, caption, frame, _text(frame, 2))
     if len(frame := summary.similarities):
@@ -182,7 +193,7 @@ def _models(summary: Summary) -> Table:
 
     rows = [
         [
-            m.name, m.training, m.arch, m.family, m.kind, m.parameters and f"{m.parameters:,}",
+            m.name, m.training, m.source or m.arch, m.family, m.kind, m.parameters and f"{m.parameters:,}",
             m.size and str(m.size), " ".join(digest[:8] for digest in m.weights),
             "; ".join(map(tuning, m.tunings)),
         ]
@@ -212,7 +223,7 @@ def all_tables(summary: Summary) -> list[Table]:
         for pair in zip(summary.matrices, matrix_names(summary), strict=True)
     ]
     if summary.white_box:
-        numbers = _flat(tables.white_box_table(summary))
+        numbers = _flat(white_box_by_name(summary))
         counts = sorted({len(cell.images) for cell in summary.white_box})
         images = " or ".join(f"{count:,}" for count in counts)
         caption = f"Accuracy (%) on {images} images, under attacks crafted on the model itself."
@@ -225,7 +236,7 @@ def all_tables(summary: Summary) -> list[Table]:
                 caption,
                 numbers,
                 shown,
-                not summary.scorecard,
+                not summary.audit,
             )
         )
     return [*found, _claims(summary), *_mechanism(summary), _models(summary)]

@@ -10,6 +10,7 @@ from spillover.progress import show_duration
 from spillover.report.formats import numeric_columns
 from spillover.report.results import Results
 from spillover.report.tables import all_tables
+from spillover.report.wording import finding
 
 MOST_COLUMNS = 18
 MOST_ROWS = 80
@@ -46,7 +47,7 @@ def print_results(results: Results) -> None:
             and len(table.shown) <= MOST_ROWS
         ):
             print_table(table.shown, table.title, table.caption)
-    lines = ["", *results.summary.finding, "", f"Report: {results.folder / 'report.html'}"]
+    lines = ["", *finding(results.summary), "", f"Report: {results.folder / 'report.html'}"]
     console().print("\n".join(lines), soft_wrap=True)
 
 

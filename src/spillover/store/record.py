@@ -1,12 +1,12 @@
-"""The record of a study: per-image predictions and what is known of its models.
+"""The record of a study: per-image predictions, what is known of its models, and its pictures.
 
-It is one file, predictions.parquet, so that a kill cannot leave its parts at odds.
+predictions.parquet is written last and names its pictures, so a kill cannot leave them at odds.
 """
 
 import hashlib
 import io
 import json
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 import numpy as np
@@ -16,37 +16,17 @@ from numpy.typing import NDArray
 
 from spillover.errors import SpilloverError
 from spillover.files import write_atomically
-from spillover.store.run_folder import RunFolder
+from spillover.models.info import ModelInfo
+from spillover.store.run_folder import PICTURES, RunFolder, read_arrays, write_arrays
+from spillover.threat import Threat
 
 PREDICTIONS = "predictions.parquet"
 METADATA_KEY = b"spillover"
-PICTURES = "pictures"
 ROWS_PER_GROUP = 1_000_000
+CLEAN, NOISE, WORST = "clean", "noise", "worst"
 
 Role = Literal["clean", "noise", "transfer", "white-box"]
 Array = NDArray[Any]
-
-
-@dataclass
-class ModelFacts:
-    name: str
-    training: str | None = None
-    arch: str | None = None
-    family: str | None = None
-    kind: str | None = None
-    parameters: int | None = None
-    size: int | None = None
-    weights: list[str] = field(default_factory=list)
-    """A digest for each member: one, unless it is an ensemble."""
-    member_archs: list[str] = field(default_factory=list)
-    trained: dict[str, Any] = field(default_factory=dict)
-    tunings: list[dict[str, Any]] = field(default_factory=list)
-
-    def shares_weights(self, other: "ModelFacts") -> bool:
-        return self.name == other.name or bool(set(self.weights) & set(other.weights))
-
-    def shares_arch(self, other: "ModelFacts") -> bool:
-        return bool({self.arch, *self.member_archs} & {other.arch, *other.member_archs} - {None})
 
 
 @dataclass(eq=False)
@@ -66,11 +46,25 @@ class Cell:
     passes: float | None = None
     goals: Array | None = None
     """The classes that a targeted attack aimed at."""
+    norm: str = "linf"
+    defence: str = ""
+    queries: float | None = None
+    stages: dict[str, list[int]] = field(default_factory=dict)
+    """For each stage of the attack: the images that it met, and those that it broke."""
+
+    @property
+    def threat(self) -> Threat | None:
+        return None if self.eps is None else Threat("l2" if self.norm == "l2" else "linf", self.eps)
+
+    @property
+    def model(self) -> tuple[str, str]:
+        """The function that was scored: the target, and the defence in front of it."""
+        return self.target, self.defence
 
 
 @dataclass
 class Record:
-    models: dict[str, ModelFacts]
+    models: dict[str, ModelInfo]
     images: list[str]
     labels: Array
     cells: list[Cell]
@@ -85,6 +79,8 @@ class Record:
     gallery: list[int] = field(default_factory=list)
     """The cells whose first images are among the pictures."""
     pictures: dict[str, Array] = field(default_factory=dict)
+    digests: list[str] = field(default_factory=list)
+    """Of each image's pixels as they were read. Format 1 has none."""
 
     def correct(self, cell: Cell) -> Array:
         right: Array = cell.predictions == self.labels[cell.images]
@@ -92,27 +88,20 @@ class Record:
 
 
 _IN_COLUMNS = {"images", "predictions", "goals"}
-_NOT_IN_METADATA = {"models", "images", "labels", "cells", "pictures"}
-
-
-def _pictures_key(pictures: dict[str, Array]) -> str:
-    digest = hashlib.sha256()
-    for name, array in pictures.items():
-        digest.update(name.encode() + array.tobytes())
-    return digest.hexdigest()[:20]
 
 
 def write_record(folder: RunFolder, record: Record) -> None:
-    pictures_key = _pictures_key(record.pictures)
+    digest = hashlib.sha256()
+    for name, array in record.pictures.items():
+        digest.update(name.encode() + array.tobytes())
+    pictures = folder.path / PICTURES / f"{digest.hexdigest()[:20]}.npz"
     if record.pictures:
-        folder.write(PICTURES, pictures_key, record.pictures)
+        write_arrays(pictures, record.pictures)
     cells = record.cells
-    summary = {f.name: getattr(record, f.name) for f in fields(Record)}
-    summary = {name: value for name, value in summary.items() if name not in _NOT_IN_METADATA}
+    summary = {f.name: getattr(record, f.name) for f in fields(Record) if f.name != "pictures"}
     summary |= {
-        "pictures_key": pictures_key,
-        "models": [asdict(model) for model in record.models.values()],
-        "images": record.images,
+        "pictures_key": pictures.stem,
+        "models": [model.stored() for model in record.models.values()],
         "labels": record.labels.tolist(),
         "cells": [
             {name: value for name, value in vars(cell).items() if name not in _IN_COLUMNS}
@@ -120,15 +109,14 @@ def write_record(folder: RunFolder, record: Record) -> None:
             for cell in cells
         ],
     }
-    metadata = {METADATA_KEY: json.dumps(summary)}
-    buffer = io.BytesIO()
-    step = max(1, ROWS_PER_GROUP // max(1, len(record.images)))
-    schema = _rows(record, []).schema
-    with pq.ParquetWriter(buffer, schema, compression="zstd") as writer:
+    buffer, step = io.BytesIO(), max(1, ROWS_PER_GROUP // max(1, len(record.images)))
+    with pq.ParquetWriter(buffer, _rows(record, []).schema, compression="zstd") as writer:
         for start in range(0, len(cells), step):
             writer.write_table(_rows(record, cells[start : start + step]))
-        writer.add_key_value_metadata(metadata)
+        writer.add_key_value_metadata({METADATA_KEY: json.dumps(summary)})
     write_atomically(folder.path / PREDICTIONS, buffer.getbuffer())
+    for older in set(pictures.parent.glob(f"{'[0-9a-f]' * 20}.npz")) - {pictures}:
+        older.unlink()
 
 
 def _rows(record: Record, cells: list[Cell]) -> Any:
@@ -141,20 +129,21 @@ def _rows(record: Record, cells: list[Cell]) -> Any:
     def text(values: list[str], rows: Array) -> Any:
         return pa.array(values, pa.string()).dictionary_encode().take(rows)
 
-    columns = {
-        name: text([getattr(cell, name) for cell in cells], owner)
-        for name in ("surrogate", "target", "attack")
-    }
+    def of_cells(*names: str) -> dict[str, Any]:
+        return {name: text([getattr(cell, name) for cell in cells], owner) for name in names}
+
     goals = joined([np.full(len(c.images), -1) if c.goals is None else c.goals for c in cells])
     return pa.table(
-        columns
-        | {
+        {
+            **of_cells("surrogate", "target", "attack"),
             "eps": pa.array([cell.eps for cell in cells], pa.float64()).take(owner),
             "image": text(record.images, images),
             "image_index": images,
             "label": record.labels[images].astype(np.int32),
             "prediction": joined([cell.predictions for cell in cells]),
             "goal": pa.array(goals, mask=goals < 0),
+            **of_cells("norm", "defence"),
+            "digest": text(record.digests, images),
         }
     )
 
@@ -168,7 +157,7 @@ def read_record(folder: RunFolder) -> Record:
         file = pq.ParquetFile(path)
         summary = json.loads(file.metadata.metadata[METADATA_KEY])
         table = file.read(["image_index", "prediction", "goal"])
-    except (pa.ArrowException, KeyError, TypeError):
+    except (pa.ArrowException, OSError, KeyError, TypeError, ValueError):
         raise SpilloverError(f"{path} is damaged. Run its command again to rewrite it.") from None
     images, predictions, goals = (column.fill_null(-1).to_numpy() for column in table.columns)
     cells, start = [], 0
@@ -177,9 +166,24 @@ def read_record(folder: RunFolder) -> Record:
         aimed = goals[rows] if entry.pop("targeted") else None
         cells.append(Cell(**entry, images=images[rows], predictions=predictions[rows], goals=aimed))
     summary |= {
-        "models": {facts["name"]: ModelFacts(**facts) for facts in summary["models"]},
+        "models": {facts["name"]: ModelInfo(**facts) for facts in summary["models"]},
         "labels": np.array(summary["labels"], dtype=np.int64),
         "cells": cells,
-        "pictures": folder.read(PICTURES, summary.pop("pictures_key")),
+        "pictures": read_arrays(folder.pictures(summary.pop("pictures_key"))),
     }
-    return Record(**summary)
+    record = Record(**summary)
+    if "digests" not in summary:
+        _from_format_1(record)
+    if "attributions" not in record.pictures:
+        record.explained = []
+    return record
+
+
+def _from_format_1(record: Record) -> None:
+    """It called a cell white-box whenever its two models had some weights in common."""
+    for cell in record.cells:
+        if cell.role == "clean":
+            cell.norm = ""
+        elif cell.role == "white-box":
+            surrogate, target = record.models[cell.surrogate], record.models[cell.target]
+            cell.role = "white-box" if surrogate.is_same_function(target) else "transfer"

@@ -15,10 +15,40 @@ from numpy.typing import NDArray
 from spillover.errors import SpilloverError
 from spillover.files import owning, read_versioned, write_atomically, write_json
 
-FORMAT = 1
+FORMAT = 2
+PICTURES = "pictures"
 MARKER = "run.json"
+KIND = "spillover run"
 
 Arrays = Mapping[str, NDArray[Any]]
+
+
+def read_arrays(file: Path, *names: str) -> dict[str, NDArray[Any]]:
+    """Those of the named arrays that it has, or all of them; nothing if it is not there."""
+    if not file.exists():
+        return {}
+    try:
+        with np.load(file) as arrays:
+            return {name: arrays[name] for name in names or arrays.files if name in arrays}
+    except (ValueError, EOFError, TypeError, zipfile.BadZipFile):
+        raise _damaged(file) from None
+
+
+def write_arrays(file: Path, arrays: Arrays) -> None:
+    buffer = io.BytesIO()
+    np.savez(buffer, **arrays)  # type: ignore[arg-type]
+    write_atomically(file, buffer.getbuffer())
+
+
+def _damaged(file: Path) -> SpilloverError:
+    return SpilloverError(f"{file} is damaged. Delete it and run again.")
+
+
+def _read_choice(file: Path) -> Any:
+    try:
+        return json.loads(file.read_bytes())
+    except ValueError:
+        raise _damaged(file) from None
 
 
 class RunFolder:
@@ -29,15 +59,22 @@ class RunFolder:
         return owning(self.path, MARKER, "a Spillover run")
 
     def mark(self) -> None:
-        if (self.path / MARKER).exists():
-            self.check()
-        else:
-            write_json(self.path / MARKER, {"format": FORMAT, "kind": "spillover run"})
+        """Makes it a folder of this format. Format 1 kept the record's pictures among the jobs."""
+        if not (self.path / MARKER).exists() or self.check() < FORMAT:
+            if (among_jobs := self.path / "jobs" / PICTURES).exists():
+                among_jobs.rename(self.path / PICTURES)
+            write_json(self.path / MARKER, {"format": FORMAT, "kind": KIND})
 
-    def check(self) -> None:
+    def check(self) -> int:
         marker = self.path / MARKER
-        if not marker.is_file() or read_versioned(marker, FORMAT).get("kind") != "spillover run":
+        content = read_versioned(marker, FORMAT) if marker.is_file() else {}
+        if content.get("kind") != KIND:
             raise SpilloverError(f"{self.path} is not a Spillover run folder.")
+        return int(content["format"])
+
+    def pictures(self, key: str) -> Path:
+        among_jobs = self._file(PICTURES, key)
+        return among_jobs if among_jobs.exists() else self.path / PICTURES / f"{key}.npz"
 
     def _file(self, job: str, shard: str) -> Path:
         return self.path / "jobs" / job / f"{shard}.npz"
@@ -46,30 +83,21 @@ class RunFolder:
         return self._file(job, shard).exists()
 
     def read(self, job: str, shard: str, *names: str) -> dict[str, NDArray[Any]]:
-        """The named arrays, or all of them; nothing if the shard is not there."""
-        file = self._file(job, shard)
-        if not file.exists():
-            return {}
-        try:
-            with np.load(file) as arrays:
-                return {name: arrays[name] for name in names or arrays.files}
-        except (ValueError, EOFError, KeyError, zipfile.BadZipFile):
-            raise SpilloverError(f"{file} is damaged. Delete it and run again.") from None
+        return read_arrays(self._file(job, shard), *names)
 
     def write(self, job: str, shard: str, arrays: Arrays) -> None:
-        buffer = io.BytesIO()
-        np.savez(buffer, **arrays)  # type: ignore[arg-type]
-        write_atomically(self._file(job, shard), buffer.getbuffer())
+        write_arrays(self._file(job, shard), arrays)
 
-    def remember(self, name: str, decide: Callable[[], Any]) -> Any:
-        """A choice that is made once for the life of the run, by whichever rank comes first."""
+    def remember(
+        self, name: str, decide: Callable[[], Any], holds: Callable[[Any], bool] = bool
+    ) -> Any:
+        """A choice made by whichever rank comes first, and kept for as long as it `holds`."""
         file = self.path / "choices" / f"{name}.json"
         file.parent.mkdir(exist_ok=True)
         with FileLock(file.with_name(f".{name}.lock")):
-            if not file.exists():
+            if not (file.exists() and holds(_read_choice(file))):
                 write_json(file, decide())
-            return json.loads(file.read_bytes())
+            return _read_choice(file)
 
     def remembered(self, prefix: str) -> list[Any]:
-        files = sorted((self.path / "choices").glob(f"{prefix}*.json"))
-        return [json.loads(file.read_bytes()) for file in files]
+        return [*map(_read_choice, sorted((self.path / "choices").glob(f"{prefix}*.json")))]

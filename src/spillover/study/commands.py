@@ -7,16 +7,15 @@ from typing import Any
 
 from spillover import ranks
 from spillover.data.sources import open_data
+from spillover.engine.devices import Precision, choose_device
 from spillover.errors import SpilloverError
 from spillover.models.architectures import find_architecture
-from spillover.models.devices import choose_device
-from spillover.models.info import Precision
 from spillover.progress import say, show_duration
 from spillover.report.page import rebuild_report
 from spillover.report.results import Results
-from spillover.study.auditing import BACKBONES, audit_settings
-from spillover.study.config import StudyConfig
-from spillover.study.sample import skipped_notes
+from spillover.study.plan.auditing import BACKBONES, audit_settings
+from spillover.study.plan.config import StudyConfig
+from spillover.study.run.sample import skipped_notes
 from spillover.study.study import Study
 from spillover.training import loop
 from spillover.training.plan import load_training_images, make_plan

@@ -7,26 +7,28 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import torch
 
 from spillover import ranks
+from spillover.errors import SpilloverError
 from spillover.files import write_atomically
-from spillover.progress import say
 from spillover.report.page import write_report
 from spillover.report.results import Results
-from spillover.store.record import Record, write_record
+from spillover.store.record import write_record
 from spillover.store.run_folder import RunFolder
-from spillover.study.checks import check_models
-from spillover.study.config import StudyConfig
-from spillover.study.estimate import estimate
-from spillover.study.explaining import Explainer
-from spillover.study.exporting import export_sets
-from spillover.study.lineup import Lineup
-from spillover.study.preparing import Inputs, Preparation
-from spillover.study.recording import Recorder
-from spillover.study.schedule import Schedule
-from spillover.study.scoring import Scores
-from spillover.study.study_file import read_study, resolved_toml
-from spillover.study.workspace import Workspace
+from spillover.study.plan.config import StudyConfig
+from spillover.study.plan.estimate import estimate
+from spillover.study.plan.schedule import Schedule
+from spillover.study.plan.study_file import read_study
+from spillover.study.run.checks import check
+from spillover.study.run.crafting import craft
+from spillover.study.run.explaining import explain
+from spillover.study.run.exporting import export
+from spillover.study.run.preparing import prepare
+from spillover.study.run.recording import record_of
+from spillover.study.run.scoring import score
+from spillover.study.run.sets import clean_set
+from spillover.study.run.workspace import Workspace
 
 STUDY_FILE = "study.toml"
 
@@ -44,73 +46,39 @@ class Study:
         """A TOML file, or the name of a preset."""
         return cls(read_study(source, overrides or {}))
 
+    @torch.inference_mode(False)
     def estimate(self) -> pd.DataFrame:
         """The jobs of a run from scratch, with passes, disk space and a measured time for each."""
-        return estimate(Schedule(self.config, Lineup(self.config)))
+        return estimate(Schedule(self.config))
 
+    @torch.inference_mode(False)
     def run(self, out: str | os.PathLike[str]) -> Results:
         """Compute what the folder does not yet hold, then write its tables and its report."""
-        folder, lineup = RunFolder(Path(out).expanduser()), Lineup(self.config)
-        schedule, workspace = Schedule(self.config, lineup), Workspace(self.config, folder, lineup)
-        preparation = Preparation(workspace, schedule)
+        schedule, folder = Schedule(self.config), RunFolder(Path(out).expanduser())
+        if self.config.data is None and self.config.needs_data():
+            raise SpilloverError("This study needs images. Give --data, or `data` in its file.")
+        workspace = Workspace(schedule, folder)
         with ExitStack() as stack:
-            stack.callback(lineup.release)
+            stack.callback(workspace.lineup.release)
             ranks.on_first(lambda: stack.enter_context(folder.owned()))
             ranks.on_first(folder.mark)
-            inputs = preparation.run()
-            for note in inputs.notes:
-                say(note)
-            recorder, explainer = _compute(workspace, schedule, inputs)
-            ranks.on_first(lambda: self._record(recorder, explainer))
+            inputs = prepare(workspace)
+            sets, pictures = [], {}
+            if sample := inputs.sample:
+                check(workspace, sample)
+                sets += [clean_set(sample, limit, target) for target, limit in schedule.clean]
+                sets += craft(workspace, sample, [*schedule.rows, *inputs.noise_controls])
+                pictures = explain(workspace, sample)
+                inputs.tell(ranks.on_first(lambda: export(workspace, sample, sets)))
+            sets += inputs.imported
+            scores = score(workspace, sets)
+
+            def write() -> None:
+                record = record_of(workspace, inputs, sets, scores, pictures)
+                write_record(folder, record)
+                write_atomically(folder.path / STUDY_FILE, record.settings)
+
+            ranks.on_first(write)
             results = Results(folder.path)
             ranks.on_first(lambda: write_report(results.summary, folder.path))
             return results
-
-    def _record(self, recorder: Recorder, explainer: Explainer | None) -> None:
-        workspace, sample = recorder.workspace, recorder.inputs.sample
-        record = recorder.record()
-        if explainer:
-            record.explained = explainer.models
-            record.pictures |= explainer.pictures()
-        self._add_audit(record, workspace.lineup)
-
-        config, planner = self.config, recorder.schedule.attacks
-        if sample:
-            side = sample.size[0] if sample.size[0] == sample.size[1] else None
-            config = config.model_copy(update={"size": side, "resize": sample.resize})
-        tables: list[Any] = [*config.transfer, *config.robustness]
-        plans = [map(planner.plan, table.attacks) for table in tables]
-        attacks = [[plan.describe() | {"label": plan.label} for plan in each] for each in plans]
-        record.settings = resolved_toml(config, attacks)
-
-        if recorder.crafter:
-            export_sets(recorder.crafter, recorder.schedule.rows)
-        write_record(workspace.folder, record)
-        write_atomically(workspace.folder.path / STUDY_FILE, record.settings)
-
-    def _add_audit(self, record: Record, lineup: Lineup) -> None:
-        if audit := self.config.audit:
-            record.audit = audit.model_dump(exclude={"model", "panel"})
-            record.audit |= {
-                "model": lineup.names([audit.model])[0],
-                "panel": lineup.names(audit.panel),
-            }
-
-
-def _compute(
-    workspace: Workspace, schedule: Schedule, inputs: Inputs
-) -> tuple[Recorder, Explainer | None]:
-    scores, sample, explainer = Scores(workspace), inputs.sample, None
-    recorder = Recorder(workspace, schedule, inputs, scores)
-    if sample and recorder.crafter:
-        check_models(workspace, sample, scores, schedule.models, schedule.attacked)
-        for given in (loaded.given for loaded in inputs.sets):
-            levels = (given.eps or 0) * 255
-            if levels and (workspace.config.floats or abs(levels - round(levels)) < 1e-3):
-                schedule.add_noise([levels / 255], given.row.targets, given.row.limit)
-        recorder.crafter.run(schedule.jobs)
-        if schedule.explained:
-            explainer = Explainer(workspace, sample, schedule)
-            explainer.run()
-    recorder.score()
-    return recorder, explainer

@@ -12,13 +12,13 @@ import pandas as pd
 import torch
 
 from spillover import __version__, ranks
+from spillover.engine.devices import Precision, describe_device, own_randomness
 from spillover.errors import SpilloverError
-from spillover.files import key_of, write_atomically, write_json
+from spillover.files import number_of, write_atomically, write_json
 from spillover.models import trained, trained_format
-from spillover.models.devices import describe_device, own_randomness
-from spillover.models.info import Precision
 from spillover.models.trained_format import CHECKPOINT, METRICS, SPLIT
 from spillover.progress import progress, say
+from spillover.threat import Threat
 from spillover.training import validation
 from spillover.training.loader import Loader
 from spillover.training.plan import Plan
@@ -46,15 +46,12 @@ def _open_folder(
     wanted: dict[str, Any] = plan.description() | {"precision": precision}
     if (out / trained_format.DESCRIPTION).exists():
         record = trained_format.read_description(out)
-        changed = [name for name in ("arch", "method", "precision") if record[name] != wanted[name]]
-        changed += [
-            k for k, value in wanted["options"].items() if record["options"].get(k) != value
-        ]
-        if not changed and record["key"] == wanted["key"]:
+        changed = plan.differences(record) + ["precision"] * (record["precision"] != precision)
+        if not changed:
             return record
         if (out / CHECKPOINT).exists() or (out / trained_format.BEST).exists():
             raise SpilloverError(
-                f"{out} holds a model trained with other {', '.join(changed) or 'images'}. "
+                f"{out} holds a model trained with other {', '.join(changed)}. "
                 "It was left as it is: choose another folder."
             )
     record = wanted | {
@@ -108,8 +105,7 @@ class _Run:
                 start = (trainer.updates - epoch * plan.updates_per_epoch) // replays
                 for batch in self.loader.epoch(epoch, start):
                     # Dropout and random starts are seeded by position, so they resume exactly.
-                    position = key_of(plan.options.seed, trainer.updates, ranks.index())
-                    torch.manual_seed(int(position[:15], 16))
+                    torch.manual_seed(number_of(plan.options.seed, trainer.updates, ranks.index()))
                     trainer.train_on(batch)
                     advance(replays)
                     if (batch.number + 1) % LOOK_EVERY_BATCHES == 0 and self._must_cut_short():
@@ -130,16 +126,16 @@ class _Run:
     def _reached(self, row: Metrics) -> bool:
         return bool(row["held_out_accuracy"] >= (self.plan.options.stop_at_accuracy or math.inf))
 
-    def _validate(self, eps: float | None) -> Metrics:
-        model, held_out = self.trainer.frozen, self.plan.held_out
-        return ranks.on_first(lambda: validation.validate(model, held_out, self.loader, eps))
+    def _validate(self, threat: Threat | None) -> Metrics:
+        model, held_out = self.trainer.model, self.plan.held_out
+        return ranks.on_first(lambda: validation.validate(model, held_out, self.loader, threat))
 
     def _end_epoch(self, epoch: int) -> str | None:
         """Record the epoch, and give the reason to stop if there is one."""
         plan, trainer, patience = self.plan, self.trainer, self.plan.recipe.patience
         loss = trainer.total_loss() / (trainer.updates - epoch * plan.updates_per_epoch)
         row = {"epoch": epoch + 1, "updates": trainer.updates, "train_loss": loss}
-        row |= self._validate(plan.eps) | {"seconds": round(time.monotonic() - self.started, 1)}
+        row |= self._validate(plan.threat) | {"seconds": round(time.monotonic() - self.started, 1)}
         trainer.loss_sum.zero_()
         self.history.append(row)
         say(_epoch_line(row, plan.recipe.epochs))

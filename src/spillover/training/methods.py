@@ -6,8 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spillover.attacks.integrated import mig_direction
-from spillover.attacks.iteration import Batch, bounds, sign_step, unit_mean
+from spillover.attacks.batch import Batch
+from spillover.attacks.integrated import mig_parts
+from spillover.attacks.iteration import direction, unit_mean
+from spillover.attacks.norms import Ball, ball_around
 from spillover.models.classifier import Classifier
 from spillover.training.recipes import Method, TrainingOptions
 
@@ -23,9 +25,9 @@ class Standard:
     refines_one_view = False
     """Whether replays must see the same pixels. Otherwise each is augmented anew."""
 
-    def __init__(self, options: TrainingOptions, frozen: Classifier) -> None:
+    def __init__(self, options: TrainingOptions, model: Classifier) -> None:
         self.options, self.eps = options, options.eps
-        self.frozen = frozen
+        self.model = model
         """The network being trained, seen in eval mode."""
         self.perturbation: Tensor | None = None
         """What persists across batches. It changes in place, for a CUDA graph's sake."""
@@ -36,15 +38,18 @@ class Standard:
     def after_backward(self) -> None:
         pass
 
+    def _ball(self, clean: Tensor) -> Ball:
+        return ball_around(clean, self.options.threat)
+
     def _batch(self, images: Tensor, labels: Tensor) -> Batch:
-        return Batch(self.frozen, self.frozen.engine(images.shape[1:], 0), images, labels)
+        return Batch(self.model, self.model.engine(images.shape[1:], 0), images, labels)
 
     def _worst(self, clean: Tensor, gradient_at: Callable[[Tensor], Tensor]) -> Tensor:
         """Eq. 1 from a random start. `attacks.pgd` checks its input, which would stall a GPU."""
-        size, box = self.options.step_size or self.eps / 4, bounds(clean, self.eps)
-        worst = torch.empty_like(clean).uniform_(-self.eps, self.eps).add_(clean).clamp_(*box)
+        size, ball = self.options.step_size or self.eps / 4, self._ball(clean)
+        worst = ball.start(lambda *shape: clean.new_empty(len(clean), *shape).uniform_(-1, 1))
         for _ in range(INNER_STEPS):
-            worst = sign_step(worst, gradient_at(worst), size, box)
+            worst = ball.step(worst, gradient_at(worst), size)
         return worst
 
 
@@ -57,7 +62,7 @@ class Free(Standard):
         if self.perturbation is None:
             self.perturbation = torch.zeros_like(clean)
         if replay == 0:
-            self.clean, self.box = clean, bounds(clean, self.eps)
+            self.ball = self._ball(clean)
         # Eq. 4: the loop's one backward pass gives this gradient as well as the weights'.
         self.perturbed = (clean + self.perturbation).clamp_(0, 1).requires_grad_()
         return F.cross_entropy(forward(self.perturbed), labels)
@@ -65,8 +70,8 @@ class Free(Standard):
     def after_backward(self) -> None:
         assert self.perturbed.grad is not None and self.perturbation is not None
         size = self.options.step_size or FREE_STEP * self.eps
-        stepped = sign_step(self.perturbed.detach(), self.perturbed.grad, size, self.box)  # Eq. 5
-        torch.sub(stepped, self.clean, out=self.perturbation)  # Eq. 6
+        stepped = self.ball.step(self.perturbed.detach(), self.perturbed.grad, size)  # Eq. 5
+        torch.sub(stepped, self.ball.clean, out=self.perturbation)  # Eq. 6
 
 
 class FreeIntegrated(Standard):
@@ -79,9 +84,9 @@ class FreeIntegrated(Standard):
             self.current, self.momentum = clean, torch.zeros_like(clean)
         else:
             batch = self._batch(self.current, labels)
-            self.momentum += unit_mean(mig_direction(self.options.path_points)(batch))
+            self.momentum += unit_mean(direction(mig_parts(self.options.path_points), batch))
             size = self.options.step_size or self.eps / self.options.replays
-            self.current = sign_step(self.current, self.momentum, size, bounds(clean, self.eps))
+            self.current = self._ball(clean).step(self.current, self.momentum, size)
         return F.cross_entropy(forward(self.current), labels)
 
 
@@ -98,11 +103,11 @@ class Trades(Standard):
 
     def loss(self, forward: Forward, clean: Tensor, labels: Tensor, replay: int) -> Tensor:
         # Not under no_grad: older autocasts would cache the weights' casts without gradients.
-        anchor = self.frozen(clean).detach()
+        anchor = self.model(clean).detach()
 
         def gradient_at(images: Tensor) -> Tensor:
             images = images.detach().requires_grad_()
-            return torch.autograd.grad(_divergence(anchor, self.frozen(images)), images)[0]
+            return torch.autograd.grad(_divergence(anchor, self.model(images)), images)[0]
 
         worst = self._worst(clean, gradient_at)
         natural, perturbed = forward(torch.cat([clean, worst])).chunk(2)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from spillover.models.devices import has_native_bf16
+from spillover.engine.devices import has_native_bf16
 from spillover.training.recipes import Recipe
 
 

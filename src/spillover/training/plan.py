@@ -1,6 +1,6 @@
 """From an architecture, a method and data to everything that a training run needs."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from spillover.errors import SpilloverError
 from spillover.files import key_of
 from spillover.models.architectures import Architecture, find_architecture
 from spillover.models.preprocessing import Preprocessing
+from spillover.threat import Threat
 from spillover.training.optimizers import classifier_layers
 from spillover.training.recipes import (
     Method,
@@ -27,6 +28,10 @@ TEST_SHARE = 0.2
 HELD_OUT_SHARE = 0.1
 MOST_HELD_OUT = 1000
 MOST_CLASSES = 100_000
+SEALED = (
+    "arch", "method", "training", "outputs", "classes", "preprocessing", "options", "recipe",
+    "planned_updates",
+)  # fmt: skip
 
 
 def training_rows(listing: Listing, seed: int) -> Any:
@@ -62,8 +67,8 @@ class Plan:
         return len(self.images) // self.recipe.batch_size * self.options.replays
 
     @property
-    def eps(self) -> float | None:
-        return None if self.method == "standard" else self.options.eps
+    def threat(self) -> Threat | None:
+        return None if self.method == "standard" else self.options.threat
 
     def preprocessing(self) -> Preprocessing:
         return Preprocessing(self.architecture.mean, self.architecture.std, self.model_size)
@@ -84,7 +89,7 @@ class Plan:
         settings = {
             "arch": self.architecture.source,
             "method": self.method,
-            "training": "AT" if self.eps else "ST",
+            "training": "AT" if self.threat else "ST",
             "outputs": self.outputs,
             "classes": list(listing.classes) if listing.classes else None,
             "preprocessing": self.preprocessing().settings(),
@@ -92,15 +97,42 @@ class Plan:
             "recipe": asdict(self.recipe),
             "planned_updates": self.updates_per_epoch * self.recipe.epochs,
         }
-        content = [(part.digests.tolist(), part.labels.tolist()) for part in self.parts]
         return settings | {
-            "key": key_of(VERSION, settings, content),
+            "key": self._seal(settings),
             "images": {"trained_on": len(self.images), "held_out": len(self.held_out)},
         }
+
+    def _seal(self, record: dict[str, Any]) -> str:
+        """Binds a description, as it was written, to this plan's images."""
+        content = [(part.digests.tolist(), part.labels.tolist()) for part in self.parts]
+        return key_of(VERSION, {name: record[name] for name in SEALED}, content)
+
+    def differences(self, record: dict[str, Any]) -> list[str]:
+        """What keeps a folder with this description from being this plan's model."""
+        own, other = deciding(self.description()), deciding(record)
+        changed = sorted(name for name in own | other if own.get(name) != other.get(name))
+        return changed or ["images"] * (self._seal(record) != record["key"])
 
     @property
     def parts(self) -> tuple[Images, Images]:
         return self.images, self.held_out
+
+
+def deciding(record: dict[str, Any]) -> dict[str, Any]:
+    """The settings of a description that decide its weights, less those at their defaults."""
+    options = TrainingOptions.model_validate(record["options"]).model_dump(exclude_defaults=True)
+    # These reach the weights only through the recipe, the preprocessing and the images.
+    unused = {"recipe", "epochs", "batch_size", "learning_rate", "patience", "size", "limit"}
+    unused |= {"eps", "norm", "step_size"} if record["method"] == "standard" else set()
+    unused |= {"path_points"} if record["method"] != "free-ig" else set()
+    usual = {field.name: field.default for field in fields(Recipe)}
+    return (
+        {name: record[name] for name in ("arch", "method", "outputs", "classes")}
+        | dict(record["preprocessing"])
+        | {"recipe" if k == "name" else k: v for k, v in record["recipe"].items() if v != usual[k]}
+        | {"size": record["preprocessing"]["size"]}
+        | {name: value for name, value in options.items() if name not in unused}
+    )
 
 
 def training_sizes(

@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from spillover.settings import Budget, Settings
+from spillover.settings import Budget, Settings, check_budgets
+from spillover.threat import Norm, Threat
 
 Method = Literal["standard", "free", "pgd", "trades", "free-ig"]
 RecipeName = Literal["quick", "fine-tune", "paper-cnn", "paper-vit", "paper"]
@@ -21,8 +22,9 @@ class TrainingOptions(Settings):
     epochs: int | None = Field(None, ge=1)
     replays: int = Field(4, ge=1)
     eps: Budget = TRAINING_BUDGET
+    norm: Norm = "linf"
     step_size: Budget | None = None
-    path_points: int = Field(16, ge=1)
+    path_points: int = Field(16, ge=1, le=10_000)
     batch_size: int | None = Field(None, ge=2)
     learning_rate: float | None = Field(None, gt=0)
     flip: bool = True
@@ -31,6 +33,15 @@ class TrainingOptions(Settings):
     size: int | None = Field(None, ge=1, le=4096)
     limit: int | None = Field(None, ge=4)
     seed: int = Field(0, ge=0)
+
+    @model_validator(mode="after")
+    def _budget_fits_its_norm(self) -> Self:
+        check_budgets(self, self.eps, self.norm)
+        return self
+
+    @property
+    def threat(self) -> Threat:
+        return Threat(self.norm, self.eps)
 
 
 @dataclass(frozen=True)

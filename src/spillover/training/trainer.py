@@ -9,15 +9,16 @@ from timm.layers import convert_sync_batchnorm
 from torch import Tensor, nn
 
 from spillover import ranks
+from spillover.engine import devices
+from spillover.engine.devices import Precision
+from spillover.engine.graphs import Replayed
+from spillover.engine.passes import probe_images
+from spillover.engine.rewrite import suit_device
+from spillover.engine.tuning import best_seconds
 from spillover.errors import SpilloverError
-from spillover.models import devices
 from spillover.models.classifier import Classifier
-from spillover.models.engine import probe_images
-from spillover.models.graphs import Replayed
-from spillover.models.info import ModelInfo, Precision
-from spillover.models.outputs import unwrap
-from spillover.models.rewrite import suit_device
-from spillover.models.tuning import best_seconds
+from spillover.models.info import ModelInfo
+from spillover.models.outputs import parts_of
 from spillover.training.loader import TrainingBatch
 from spillover.training.methods import METHODS
 from spillover.training.optimizers import make_optimizer, step
@@ -33,9 +34,9 @@ class Trainer:
         if device.type == "cuda" and ranks.count() > 1:
             # torch's own converter drops the activation that timm keeps inside its norms.
             convert_sync_batchnorm(network)
-        self.frozen = Classifier(network, plan.preprocessing(), ModelInfo(plan.architecture.name))
-        self.frozen.readout((3, plan.image_size, plan.image_size))
-        self.method = METHODS[plan.method](plan.options, self.frozen)
+        self.model = Classifier(network, plan.preprocessing(), ModelInfo(plan.architecture.name))
+        self.model.readout((3, plan.image_size, plan.image_size))
+        self.method = METHODS[plan.method](plan.options, self.model)
         self.optimizer = make_optimizer(network, plan.recipe)
         self.parallel: nn.Module = network
         self.updates = 0
@@ -57,8 +58,8 @@ class Trainer:
         )
 
     def _forward(self, images: Tensor) -> Tensor:
-        ready = self.frozen.preprocessing(images).contiguous(memory_format=torch.channels_last)
-        return unwrap(self.parallel(ready)).float()
+        ready = self.model.preprocessing(images).contiguous(memory_format=torch.channels_last)
+        return parts_of(self.parallel(ready))[0].float()  # type: ignore[no-any-return]
 
     def train_on(self, batch: TrainingBatch) -> None:
         plan, updates = self.plan, range(self.updates, self.updates + self.plan.options.replays)
@@ -133,7 +134,7 @@ def seconds_per_image(
 
     def one_pass() -> None:
         with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
-            logits = unwrap(network(images.requires_grad_()))
+            logits = parts_of(network(images.requires_grad_()))[0]
         logits.sum().backward()
 
     return best_seconds(one_pass, device) / count

@@ -9,8 +9,9 @@ import torch.nn.functional as F
 
 from spillover.attacks import pgd
 from spillover.data.images import Images
+from spillover.engine.passes import as_floats, to_tensor
 from spillover.models.classifier import Classifier
-from spillover.models.scoring import as_floats, to_tensor
+from spillover.threat import Threat
 from spillover.training.loader import Loader
 
 ATTACKED_IMAGES = 500
@@ -22,7 +23,7 @@ COLLAPSE_ERRORS = 3
 Metrics = dict[str, Any]
 
 
-def validate(model: Classifier, held_out: Images, loader: Loader, eps: float | None) -> Metrics:
+def validate(model: Classifier, held_out: Images, loader: Loader, threat: Threat | None) -> Metrics:
     chunk = model.engine((3, *loader.size), 0).chunk
     labels = torch.from_numpy(held_out.labels).to(model.device)
     loss, right, robust = 0.0, 0, []
@@ -34,8 +35,8 @@ def validate(model: Classifier, held_out: Images, loader: Loader, eps: float | N
             logits = model(images)
         loss += float(F.cross_entropy(logits, truth, reduction="sum"))
         right += int((logits.argmax(1) == truth).sum())
-        if eps is not None and start < ATTACKED_IMAGES and math.isfinite(loss):
-            attacked = pgd(model, images, truth, eps, PGD_STEPS)
+        if threat and start < ATTACKED_IMAGES and math.isfinite(loss):
+            attacked = pgd(model, images, truth, threat.eps, PGD_STEPS, norm=threat.norm)
             robust += (model.predict(attacked) == truth).tolist()
     return {
         "held_out_loss": loss / len(held_out),

@@ -1,0 +1,106 @@
+"""The device to run on, and what it does well."""
+
+import ctypes
+import os
+import platform
+import random
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from spillover.errors import SpilloverError, first_line
+
+Precision = Literal["auto", "fp32", "bf16"]
+
+# oneDNN keeps 1,024 compiled kernels, fewer than a deep network needs at a few batch sizes.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "8192")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "8192")
+
+
+def choose_device(name: str | torch.device | None) -> torch.device:
+    if name in (None, "auto"):
+        mps = torch.backends.mps.is_available()
+        name = "cuda" if torch.cuda.is_available() else "mps" if mps else "cpu"
+    if name == "cuda":
+        name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+    try:
+        device = torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise SpilloverError(f"Cannot use the device '{name}': {first_line(error)}") from None
+    if device.type == "cuda" and "LOCAL_RANK" in os.environ:
+        torch.cuda.set_device(device)
+    return device
+
+
+@cache
+def has_native_bf16(device: torch.device) -> bool:
+    """Emulated bf16 is slower than fp32, so it does not count."""
+    if device.type == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    return (
+        device.type == "cpu"
+        and torch.cpu._is_avx512_bf16_supported()
+        and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    )
+
+
+def describe_device(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    table = Path("/proc/cpuinfo")
+    lines = table.read_text().splitlines() if table.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    name = next(names, platform.processor() or platform.machine())
+    if device.type != "cpu":
+        return f"{name}, {device.type}"
+    bf16 = ", native bf16" if has_native_bf16(device) else ""
+    return f"{name}, {torch.get_num_threads()} threads{bf16}"
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """From pinned memory a copy to CUDA does not hold up the host, which can queue more work."""
+    if device.type == "cuda" and tensor.device.type == "cpu":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+@contextmanager
+def own_randomness(device: torch.device, seed: int | None = None) -> Iterator[None]:
+    """Whatever is drawn inside it, from torch, NumPy or Python, leaves the caller's draws alone."""
+    states = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        if seed is not None:
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+            (torch.default_generator if device.type == "cpu" else torch).manual_seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
+
+
+def without_tf32(device: torch.device) -> AbstractContextManager[Any]:
+    if device.type != "cuda":
+        return nullcontext()
+    return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+@cache
+def reuse_freed_memory() -> None:
+    """Stop glibc from returning each pass's activations to the kernel and faulting them back."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(mmap_threshold, 2**27)
+        mallopt(trim_threshold, 2**30)

@@ -1,0 +1,109 @@
+"""An attack named in a study becomes a function with all its arguments, a label and a key."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from spillover import ranks
+from spillover.attacks import BUILT_IN
+from spillover.attacks.declaring import Declaration, declaration_of
+from spillover.engine import dice
+from spillover.errors import SpilloverError
+from spillover.files import key_of
+from spillover.named import Found, arguments_for, described
+from spillover.store.record import CLEAN, NOISE, WORST
+from spillover.study.plan.config import Attack
+
+# Raise it with a change to what every attack returns. For one attack, declare a version.
+VERSION = 1
+# These are in a key whatever their value. Any other argument enters it only away from its
+# default, so a new option discards no set.
+ALWAYS_KEYED = {
+    "steps", "path_points", "momentum", "targeted", "seed", "step_size", "random_start",
+    "neighbours", "radius", "probability", "growth", "kernel_size", "scales", "mixes", "portion",
+    "copies", "blocks", "degrees", "strength",
+}  # fmt: skip
+
+
+@dataclass(frozen=True, eq=False)
+class AttackPlan:
+    name: str
+    label: str
+    function: Callable[..., Any]
+    arguments: dict[str, Any]
+    key: str
+    jpeg: int | None
+    is_users: bool
+
+    @property
+    def declared(self) -> Declaration:
+        return declaration_of(self.function)
+
+    @property
+    def targeted(self) -> bool:
+        return bool(self.arguments.get("targeted"))
+
+    @property
+    def takes_norm(self) -> bool:
+        return "norm" in inspect.signature(self.function).parameters.keys() - self.arguments.keys()
+
+    @property
+    def passes(self) -> float | None:
+        """Per image, as declared. Results give the count that was measured."""
+        return self.declared.passes_with(_defaults(self.function) | self.arguments)
+
+    def describe(self) -> dict[str, Any]:
+        return described(self.name, self.arguments) | ({"jpeg": self.jpeg} if self.jpeg else {})
+
+
+def _defaults(function: Callable[..., Any]) -> dict[str, Any]:
+    return {name: p.default for name, p in inspect.signature(function).parameters.items()}
+
+
+def _key(found: Found, arguments: dict[str, Any]) -> str:
+    defaults, version = _defaults(found.function), declaration_of(found.function).version
+    keyed = [
+        (name, value)
+        for name, value in sorted(arguments.items())
+        if found.source or name in ALWAYS_KEYED or value != defaults[name]
+    ]
+    key = key_of(version or VERSION, found.name, found.source, repr(keyed))
+    return key_of(key, dice.VERSION) if found.source or "seed" in arguments else key
+
+
+class AttackPlanner:
+    """One per study, so that one label always means one attack."""
+
+    def __init__(self, steps: int | None, seed: int) -> None:
+        self._offered = {"steps": steps, "seed": seed}
+        self._found: dict[tuple[str, int], Found] = {}
+        self.by_label: dict[str, AttackPlan] = {}
+
+    def _find(self, attack: Attack) -> Found:
+        if (identity := (attack.name, id(attack.function))) not in self._found:
+            found = attack.find("attack", BUILT_IN)
+            self._found[identity] = found._replace(source=ranks.on_first(lambda: found.source))
+        return self._found[identity]
+
+    def plan(self, attack: Attack) -> AttackPlan:
+        found, given = self._find(attack), attack.given
+        if "norm" in given and not found.source:
+            raise SpilloverError("The norm belongs to the budget, not to one attack: use --norm.")
+        leading, reserved = ("model", "images", "labels", "eps"), {"pool", "norm"} - set(given)
+        arguments = arguments_for(found, leading, given, self._offered, reserved)
+        key, suffix = _key(found, arguments), f"+jpeg{attack.jpeg}" if attack.jpeg else ""
+        stated = ",".join(f"{k}={v}" for k, v in given.items()) or "default"
+        plain = found.name + ("-targeted" if arguments.get("targeted") else "")
+        labels = [plain + suffix, f"{found.name}({stated}){suffix}"]
+        for label in [attack.label] if attack.label else labels:
+            if label in {CLEAN, NOISE, WORST}:
+                raise SpilloverError(f"'{label}' names another row. Give the attack another label.")
+            plan = AttackPlan(
+                attack.recorded_name(found), label, found.function, arguments, key, attack.jpeg,
+                bool(found.source),
+            )  # fmt: skip
+            known = self.by_label.setdefault(label, plan)
+            if (known.key, known.jpeg) == (key, attack.jpeg):
+                return known
+        raise SpilloverError(f"Two different attacks are labelled '{label}'. Give each a label.")

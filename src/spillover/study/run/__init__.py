@@ -1,0 +1,1 @@
+"""Jobs fill the store: prepare, check, craft, score, explain, record."""
