@@ -97,6 +97,30 @@ def test_weak_but_real_models_pass(classes, accuracy):
         )
 
 
+@pytest.mark.parametrize(("count", "classes"), [(4, 1000), (8, 10), (32, 1000), (32, 4), (49, 10)])
+def test_an_offset_is_found_in_a_small_sample(count, classes):
+    truth = np.arange(count) % (classes - 1)
+    assert "count from 1" in likely_fault(truth + 1, truth, classes)
+    assert "too low" in likely_fault(truth, truth + 1, classes)
+
+
+def test_an_offset_is_found_for_a_middling_model():
+    truth = np.arange(32) * 7
+    assert "count from 1" in likely_fault(truth + 1, np.where(truth < 112, truth, 999), 1000)
+
+
+@pytest.mark.parametrize("classes", [3, 10, 1000])
+@pytest.mark.parametrize("count", [1, 2, 4, 8, 32])
+def test_small_honest_samples_are_not_taken_for_an_offset(classes, count):
+    """The model is right half the time, and a tenth of its answers name the next class."""
+    random = np.random.default_rng(0)
+    truth = random.integers(classes, size=(500, count))
+    errors = random.integers(1, classes, size=truth.shape)
+    step = np.choose(random.choice(3, truth.shape, p=[0.5, 0.1, 0.4]), [0, 1, errors])
+    pairs = zip(truth, (truth + step) % classes, strict=True)
+    assert sum(bool(likely_fault(*pair, classes)) for pair in pairs) <= 2
+
+
 def test_models_with_different_classes_never_share_a_matrix(data):
     first = spillover.load_model(toys.matcher(), classes=toys.CLASSES)
     second = spillover.load_model(toys.matcher(1), classes=toys.CLASSES[::-1])

@@ -7,6 +7,8 @@ from spillover.errors import SpilloverError
 
 FEWEST_IMAGES = 50
 SIGNIFICANCE = 0.01
+# A generous share of images that a model with right labels gives to the very next class.
+NEIGHBOUR_SHARE = 0.15
 
 
 def _beyond_chance(hits: int, trials: int, chance: float) -> bool:
@@ -37,13 +39,17 @@ def settle_order(orders: dict[str, Indices], predictions: Indices | None, origin
 def likely_fault(labels: Indices, predictions: Indices, outputs: int) -> str | None:
     """Why the clean accuracy cannot be trusted, if it cannot."""
     count, right = len(labels), int((predictions == labels).sum())
-    if count < FEWEST_IMAGES:
-        return None
+    is_few = count < FEWEST_IMAGES
     # Neighbouring ImageNet classes look alike, so an offset can still beat chance.
     for offset, cause in ((-1, "count from 1, not 0"), (1, "be one too low")):
         shifted = int((predictions == labels + offset).sum())
-        if shifted > max(2 * right, 0.3 * count) and outputs > 2:
+        may_be_luck = is_few and not _beyond_chance(
+            shifted, count, max(1 / outputs, NEIGHBOUR_SHARE)
+        )
+        if shifted > max(2 * right, 0.3 * count) and outputs > 2 and not may_be_luck:
             return f"a label offset: shifted, {shifted} are right, so the labels seem to {cause}"
+    if is_few:
+        return None
     if len(set(predictions.tolist())) == 1 and np.bincount(labels).max() < 0.9 * count:
         return "the normalisation (mean and std) or the weights: it gives one class for all"
     if _consistently_renamed(labels, predictions) > right + 0.3 * count:
