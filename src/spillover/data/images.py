@@ -123,8 +123,12 @@ def load_images(
     *,
     skip_corrupt: bool = False,
     keep_floats: bool = False,
+    after: Images | None = None,
 ) -> Images:
-    """Decode every chosen image once, so that a bad one stops the run before any work."""
+    """Decode every chosen image once, so that a bad one stops the run before any work.
+
+    The images of `after` come first, and are not read again.
+    """
     wanted = np.arange(len(listing.names)) if rows is None else rows
     ascending = np.unique(wanted)
 
@@ -150,6 +154,11 @@ def load_images(
     spill, room = _Spill(), CACHE_BYTES
     found: dict[int, tuple[Any, ...]] = {}
     skipped = []
+    if after is not None:
+        earlier = zip(after._kept, after.digests.tolist(), after.sizes.tolist(), strict=True)
+        found.update(zip(after.rows.tolist(), earlier, strict=True))
+        room -= sum(kept.nbytes for kept in after._kept if isinstance(kept, np.ndarray))
+        wanted, skipped = np.concatenate([after.rows, wanted]), list(after.skipped)
     for row, stored, pixels, digest in checked():
         if pixels is None:
             skipped.append(str(stored) if isinstance(stored, Path) else listing.names[row])

@@ -1,35 +1,30 @@
 """Images with a CSV of labels, as scripts write it and as spreadsheets save it."""
 
-import csv
-import io
-import math
 import re
 import unicodedata
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 
+from spillover.data.columns import find_column, goal_column, names_splits
 from spillover.data.folders import image_files
-from spillover.data.listing import Indices, Listing, in_memory, number_classes
+from spillover.data.listing import (
+    NO_CLASS,
+    Indices,
+    Listing,
+    UnlabelledError,
+    in_memory,
+    number_with_goals,
+    real_goals,
+)
+from spillover.data.sheets import LABEL_COLUMNS, NAME_COLUMNS, NUMBER, read_sheet
+from spillover.data.sheets import NoHeaderError as NoHeaderError
+from spillover.data.splits import IN_COLUMNS, Use, by_split_column, split_of
 from spillover.errors import SpilloverError, some
 
-NAME_COLUMNS = (
-    "filename", "filepath", "file", "imageid", "imagename", "imagepath", "image", "path", "id",
-    "name",
-)  # fmt: skip
-LABEL_COLUMNS = (
-    "truelabel", "label", "labels", "class", "classid", "classname", "category", "target",
-    "predictionstring",
-)  # fmt: skip
-NUMBER = re.compile(r"[+-]?\d+(\.\d*)?([eE][+-]?\d+)?")
-TITLE_ROWS = 20
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null"}
-
-
-class NoHeaderError(SpilloverError):
-    pass
 
 
 @dataclass(frozen=True)
@@ -38,56 +33,79 @@ class LabelFile:
     lines: list[int]
     names: list[str]
     labels: list[str]
+    """Empty where a row has none, which only a split that is not used may do."""
     counts_from: int
+    goals: list[str] = field(default_factory=list)
+    others: dict[str, list[str]] = field(default_factory=dict)
 
 
-def read_label_file(path: Path) -> LabelFile:
-    try:
-        text = unicodedata.normalize("NFC", path.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError:
-        raise SpilloverError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
-    for delimiter in ",;\t|":
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        try:
-            for _, row in zip(range(TITLE_ROWS), reader, strict=False):
-                header = [re.sub(r"[\W_]", "", cell).casefold() for cell in row]
-                if set(header) & set(NAME_COLUMNS) and set(header) & set(LABEL_COLUMNS):
-                    rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
-                    return _columns(path, header, rows)
-        except csv.Error as error:
-            raise SpilloverError(f"{path}, line {reader.line_num}: {error}.") from None
-    raise NoHeaderError(f"{path} needs a header row with the columns filename and label.")
-
-
-def _columns(path: Path, header: list[str], rows: list[tuple[int, list[str]]]) -> LabelFile:
-    name = next(column for column in NAME_COLUMNS if column in header)
-    label = next(column for column in LABEL_COLUMNS if column in header)
-    for column in (name, label):
+def read_label_file(path: Path, lists: bool = True) -> LabelFile:
+    sheet = read_sheet(path, lists)
+    header, rows = sheet.header, [(line, row) for line, row in sheet.rows if any(row)]
+    name, label = find_column(header, NAME_COLUMNS), find_column(header, LABEL_COLUMNS)
+    assert name and label
+    goal = goal_column(header, label)
+    for column in filter(None, (name, label, goal, *filter(names_splits, header))):
         if header.count(column) > 1:
             raise SpilloverError(f"{path} has two columns named {column}. Remove one.")
-    lines, names, labels = [], [], []
+    columns: dict[str, list[str]] = {column: [] for column in header}
     for line, row in rows:
-        if not any(row):
-            continue
         if any(row[len(header) :]):
             raise SpilloverError(f"{path}, line {line} has more cells than the header.")
         cells = dict(zip(header, row, strict=False))
-        file, value = cells.get(name, ""), cells.get(label, "")
-        if not file or value.casefold() in MISSING:
-            lacks = f"{file} has no label" if file else "there is no file name"
-            raise SpilloverError(f"{path}, line {line}: {lacks}.")
-        lines.append(line)
-        names.append(file)
+        if not cells.get(name):
+            raise SpilloverError(f"{path}, line {line}: there is no file name.")
+        for column, values in columns.items():
+            values.append(cells.get(column, ""))
+
+    def classes_in(column: str) -> list[str]:
+        values = ["" if cell.casefold() in MISSING else cell for cell in columns.pop(column)]
         # Kaggle's ImageNet file follows each WordNet id with its box.
-        labels.append(value.split()[0] if label == "predictionstring" else value)
+        return [v.partition(" ")[0] for v in values] if column == "predictionstring" else values
+
     # The NIPS 2017 competition kept 0 for a background class.
-    return LabelFile(path, lines, names, labels, int((name, label) == ("imageid", "truelabel")))
+    counts_from = int((name, label) == ("imageid", "truelabel"))
+    names, labels, goals = columns.pop(name), classes_in(label), classes_in(goal) if goal else []
+    return LabelFile(path, [line for line, _ in rows], names, labels, counts_from, goals, columns)
 
 
-def labelled_images(table: LabelFile, folder: Path) -> Listing:
+def labelled_images(table: LabelFile, folder: Path, use: Use = "evaluate") -> Listing:
     """Entries are looked up among the files below `folder`, so none can point outside it."""
-    files = image_files(folder)
-    exact = {unicodedata.normalize("NFC", file): file for file in files}
+
+    def read(rows: Indices, split: str | None) -> Listing:
+        for row in rows.tolist():
+            if not table.labels[row]:
+                # With labels in some of its rows, a split has a fault and is not passed over.
+                error = SpilloverError if any(table.labels[r] for r in rows) else UnlabelledError
+                raise error(
+                    f"{table.path}, line {table.lines[row]}: {table.names[row]} has no label."
+                )
+        row_of = _find_files(
+            table, rows, folder, split or IN_COLUMNS.get(split_of(table.path) or "")
+        )
+        labels, goals, classes = _classes(table, rows)
+        # Sorted, so that reordering the rows does not change a seeded sample.
+        names = sorted(row_of)
+        order = np.array([row_of[name] for name in names], dtype=np.int64)
+        has_goals = (
+            any(table.goals[row] not in {"", "-1"} for row in order) if table.goals else False
+        )
+        return Listing(
+            str(table.path),
+            names,
+            labels[order],
+            in_memory([folder / name for name in names]),
+            classes,
+            numbered=classes is None,
+            goals=real_goals(labels[order], goals[order]) if has_goals else None,
+        )
+
+    return by_split_column(table.path, use, len(table.names), table.others, read)
+
+
+def _find_files(table: LabelFile, rows: Indices, folder: Path, split: str | None) -> dict[str, int]:
+    """The file that each row names, and that row."""
+    exact = {unicodedata.normalize("NFC", file): file for file in image_files(folder)}
     by_ending = defaultdict(list)
     for name, file in exact.items():
         parts = name.casefold().split("/")
@@ -96,62 +114,70 @@ def labelled_images(table: LabelFile, folder: Path) -> Listing:
             by_ending[ending].append(file)
             by_ending[ending.rpartition(".")[0]].append(file)
 
-    line_of: dict[str, int] = {}
-    missing = []
-    for line, name in zip(table.lines, table.names, strict=True):
-        name = str(PurePosixPath(name.replace("\\", "/")))
-        name = name.removeprefix(f"{folder.resolve().as_posix()}/")
+    row_of: dict[str, int] = {}
+    missing, root = [], f"{folder.resolve().as_posix()}/"
+    for row in rows.tolist():
+        line = table.lines[row]
+        name = str(PurePosixPath(table.names[row].replace("\\", "/"))).removeprefix(root)
         matches = [exact[name]] if name in exact else by_ending.get(name.casefold(), [])
+        if split and len(matches) > 1:
+            matches = [
+                m for m in matches if IN_COLUMNS.get(m.split("/")[0].lower()) == split
+            ] or matches
         where = f"{table.path}, line {line}: {name}"
         if not matches:
             missing.append(f"{name} (line {line})")
         elif len(matches) > 1:
             raise SpilloverError(f"{where} could be {some(matches)}. Give its whole path.")
-        elif matches[0] in line_of:
-            raise SpilloverError(f"{where} repeats line {line_of[matches[0]]}.")
+        elif matches[0] in row_of:
+            raise SpilloverError(f"{where} repeats line {table.lines[row_of[matches[0]]]}.")
         else:
-            line_of[matches[0]] = line
+            row_of[matches[0]] = row
     if missing:
         raise SpilloverError(f"{table.path} lists images not found in {folder}: {some(missing)}.")
-
-    labels, classes = _labels(table)
-    # Sorted, so that reordering the rows does not change a seeded sample.
-    listed = list(line_of)
-    order = sorted(range(len(listed)), key=listed.__getitem__)
-    names = [listed[row] for row in order]
-    paths = [folder / name for name in names]
-    return Listing(
-        str(table.path), names, labels[order], in_memory(paths), classes, numbered=classes is None
-    )
+    return row_of
 
 
-def _labels(table: LabelFile) -> tuple[Indices, tuple[str, ...] | None]:
-    # A decimal comma has one or two zeros after it; three would be a thousands mark.
-    texts = [re.sub(r",00?$", "", label) for label in table.labels]
-    if not any(NUMBER.fullmatch(text) for text in texts):
+def _classes(table: LabelFile, rows: Indices) -> tuple[Indices, Indices, tuple[str, ...] | None]:
+    """Labels and goals of the whole table, so that its splits number their classes alike."""
+    if not any(NUMBER.fullmatch(_without_comma(label)) for label in table.labels):
         return _named(table)
-    numbers = []
-    for line, text in zip(table.lines, texts, strict=True):
-        value = float(text) if NUMBER.fullmatch(text) else math.nan
-        if not (value.is_integer() and table.counts_from <= value < 2**31):
-            raise SpilloverError(
-                f"{table.path}, line {line}: the label '{text}' is not a whole number from "
-                f"{table.counts_from}. Use class numbers throughout, or class names throughout."
-            )
-        numbers.append(int(value) - table.counts_from)
-    return np.array(numbers, dtype=np.int64), None
+    labels, goals = (
+        np.array([_number(cell, table.counts_from) for cell in cells], dtype=np.int64)
+        for cells in (table.labels, table.goals)
+    )
+    for row in rows[labels[rows] < 0][:1]:
+        is_withheld = len(rows) < len(labels) and {table.labels[r] for r in rows} == {"-1"}
+        raise (UnlabelledError if is_withheld else SpilloverError)(
+            f"{table.path}, line {table.lines[row]}: the label '{table.labels[row]}' is not a "
+            f"whole number from {table.counts_from}. Use class numbers throughout, or class "
+            "names throughout."
+        )
+    return labels, goals, None
 
 
-def _named(table: LabelFile) -> tuple[Indices, tuple[str, ...]]:
+def _without_comma(cell: str) -> str:
+    # A decimal comma has one or two zeros after it; three would be a thousands mark.
+    return re.sub(r",00?$", "", cell)
+
+
+def _number(cell: str, first: int) -> int:
+    text = _without_comma(cell)
+    is_whole = NUMBER.fullmatch(text) and float(text).is_integer()
+    return int(float(text)) - first if is_whole and first <= float(text) < 2**31 else NO_CLASS
+
+
+def _named(table: LabelFile) -> tuple[Indices, Indices, tuple[str, ...]]:
     """One class typed in two ways would otherwise be trained as two."""
-    labels, classes = number_classes(table.labels)
+    aimed = [None if NUMBER.fullmatch(goal) else goal for goal in table.goals]
+    labels, goals, classes = number_with_goals([label or None for label in table.labels], aimed)
     spelling: dict[str, str] = {}
     for name in classes:
         plain = re.sub(r"[\s_.\x00-]", "", unicodedata.normalize("NFKC", name)).casefold()
         if len(plain) > 1 and spelling.setdefault(plain, name) != name:
-            line = table.lines[table.labels.index(name)]
+            line = table.lines[[*table.labels, *table.goals].index(name) % len(table.lines)]
             raise SpilloverError(
                 f"{table.path}, line {line}: '{name}' and '{spelling[plain]}' look like one "
                 "class. Spell it one way."
             )
-    return labels, classes
+    return labels, goals, classes

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -57,6 +57,23 @@ def readings(listing: Listing, space: LabelSpace) -> dict[str, Indices]:
         rank = {name: index for index, name in enumerate(sorted(listing.classes, key=key))}  # type: ignore[call-overload]
         found[order] = np.array([rank[name] for name in listing.classes])[listing.labels]
     return found
+
+
+def goals_for(listing: Listing, space: LabelSpace, order: str) -> Indices | None:
+    """The class that each row aims at, as the model numbers it under that key of `readings`."""
+    if listing.goals is None:
+        return None
+    origin = f"The target column of {listing.origin}"
+    unusable = listing.goals < 0
+    if listing.classes is not None:
+        unusable |= listing.goals >= len(listing.classes)
+    if unusable.any():
+        raise SpilloverError(
+            f"{origin} gives no class for "
+            f"{some(listing.names[row] for row in np.flatnonzero(unusable).tolist())}. Write "
+            "one in every row, by name or by number as the labels are, or remove the column."
+        )
+    return readings(replace(listing, origin=origin, labels=listing.goals), space)[order]
 
 
 def _are_wordnet_ids(names: tuple[str, ...]) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from spillover.data.pixels import Stored
 from spillover.errors import SpilloverError
 
 Indices = NDArray[np.int64]
+NO_CLASS = -1
 
 
 class UnlabelledError(SpilloverError):
@@ -30,6 +31,10 @@ class Listing:
     numbered: bool = True
     """False when the source gives names alone, so that their order is our guess."""
     split: str | None = None
+    goals: Indices | None = None
+    """The class that a targeted attack aims at, numbered like `labels`; negative where unusable."""
+    notes: tuple[str, ...] = ()
+    """What the user should know about how these images were chosen and labelled."""
 
     def __post_init__(self) -> None:
         if not len(self.names):
@@ -44,6 +49,9 @@ class Listing:
                 "class. Unlabelled images cannot be scored."
             )
 
+    def noting(self, note: str) -> "Listing":
+        return self if note in self.notes else replace(self, notes=(*self.notes, note))
+
 
 def natural_key(text: str) -> list[Any]:
     return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", text)]
@@ -57,25 +65,41 @@ def number_classes(names: Iterable[str]) -> tuple[Indices, tuple[str, ...]]:
     return np.array([position[name] for name in names], dtype=np.int64), classes
 
 
+def number_with_goals(
+    labels: Sequence[str | None], goals: Sequence[str | None]
+) -> tuple[Indices, Indices, tuple[str, ...]]:
+    """One numbering for both, since an attack may aim at a class that no image here has."""
+    names = [*labels, *(goal or None for goal in goals)]
+    numbers = np.full(len(names), NO_CLASS, dtype=np.int64)
+    present = np.array([name is not None for name in names], dtype=bool)
+    numbers[present], classes = number_classes(name for name in names if name is not None)
+    return numbers[: len(labels)], numbers[len(labels) :], classes
+
+
+def real_goals(labels: Indices, goals: Indices) -> Indices | None:
+    """A column that only repeats the labels is no attack's aim."""
+    return None if np.array_equal(labels, goals) else goals
+
+
 def in_memory(images: Any) -> Callable[[Indices], Iterator[Stored]]:
     return lambda rows: (images[row] for row in rows)
 
 
 def spread_order(labels: Indices, seed: int) -> Indices:
-    """A shuffle that takes one image of each class in turn, so every prefix is a fair sample."""
-    shuffled, turn = _turns(labels, seed)
+    """A shuffle that takes one image of each class in turn, so every prefix is balanced."""
+    shuffled, turn = turns(labels, seed)
     return shuffled[np.argsort(turn, kind="stable")]
 
 
 def hold_out(labels: Indices, count: int, seed: int) -> tuple[Indices, Indices]:
     """Split rows into those kept and `count` held out, each class in proportion."""
-    shuffled, turn = _turns(labels, seed)
+    shuffled, turn = turns(labels, seed)
     _, inverse, sizes = np.unique(labels[shuffled], return_inverse=True, return_counts=True)
     order = shuffled[np.argsort((turn + 1) / (sizes[inverse] + 1), kind="stable")]
     return np.sort(order[count:]), np.sort(order[:count])
 
 
-def _turns(labels: Indices, seed: int) -> tuple[Indices, Indices]:
+def turns(labels: Indices, seed: int) -> tuple[Indices, Indices]:
     """Shuffled rows, and how many rows of the same class come before each."""
     shuffled = np.random.default_rng(seed).permutation(len(labels))
     by_class = np.argsort(labels[shuffled], kind="stable")

@@ -9,24 +9,24 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from spillover.data.listing import Indices, Listing, number_classes
+from spillover.data.columns import LABEL_KEYS, find_column, side_columns
+from spillover.data.listing import Indices, Listing
 from spillover.data.pixels import Stored
+from spillover.data.rows import row_listing
+from spillover.data.splits import Use
 from spillover.errors import SpilloverError, first_line
 
-LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target")
 
-
-def parquet_images(files: list[Path], origin: str) -> Listing:
+def parquet_images(files: list[Path], origin: str, use: Use = "evaluate") -> Listing:
     shards = [_open(file) for file in files]
-    image, label, classes = _layout(shards[0].schema_arrow, files[0])
+    image, wanted, classes = _layout(shards[0].schema_arrow, files[0])
     for file, shard in zip(files, shards, strict=True):
-        if _layout(shard.schema_arrow, file) != (image, label, classes):
+        if _layout(shard.schema_arrow, file) != (image, wanted, classes):
             raise SpilloverError(f"{file} has other columns or classes than {files[0]}.")
-    values = [value for shard in shards for value in shard.read([label])[label].to_pylist()]
-    if None in values:
-        raise SpilloverError(f"{origin}: row {values.index(None)} has no label.")
-    named = bool(values) and isinstance(values[0], str)
-    labels, classes = number_classes(values) if named else (np.array(values, np.int64), classes)
+    columns = {
+        name: [value for shard in shards for value in shard.read([name])[name].to_pylist()]
+        for name in wanted
+    }
 
     def stream(rows: Indices) -> Iterator[Stored]:
         end = 0
@@ -41,8 +41,7 @@ def parquet_images(files: list[Path], origin: str) -> Listing:
                     for cell in batch[image].take(chosen).to_pylist():
                         yield (cell["bytes"] if isinstance(cell, dict) else cell) or b""
 
-    names = [f"row-{row:07d}" for row in range(len(values))]
-    return Listing(origin, names, labels, stream, classes, numbered=not named)
+    return row_listing(origin, columns, stream, classes, use)
 
 
 def _between(rows: Indices, start: int, end: int) -> Indices:
@@ -56,14 +55,17 @@ def _open(file: Path) -> Any:
         raise SpilloverError(f"{file} is not a whole Parquet file: {first_line(error)}") from None
 
 
-def _layout(schema: Any, file: Path) -> tuple[str, str, tuple[str, ...] | None]:
+def _layout(schema: Any, file: Path) -> tuple[str, list[str], tuple[str, ...] | None]:
+    """The column of images, the label's and those read with it, and the class names."""
+    label = find_column(schema.names, LABEL_KEYS)
+    flat = [field.name for field in schema if not pa.types.is_nested(field.type)]
+    wanted = [label, *side_columns(flat, label)] if label else []
     images = [
         field.name
         for field in schema
-        if field.type in (pa.binary(), pa.large_binary())
+        if (field.type in (pa.binary(), pa.large_binary()) and field.name not in wanted)
         or (pa.types.is_struct(field.type) and field.type.get_field_index("bytes") >= 0)
     ]
-    label = next((name for name in LABEL_COLUMNS if name in schema.names), None)
     if len(images) != 1 or label is None:
         raise SpilloverError(
             f"{file} needs one column of images and one named label; it has "
@@ -74,4 +76,4 @@ def _layout(schema: Any, file: Path) -> tuple[str, str, tuple[str, ...] | None]:
         raise SpilloverError(f"{file}: {label} must hold one class per image, not {kind}.")
     metadata = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
     names = metadata.get("info", {}).get("features", {}).get(label, {}).get("names")
-    return images[0], label, tuple(names) if names else None
+    return images[0], wanted, tuple(names) if names else None

@@ -30,17 +30,16 @@ def decode(stored: Stored, name: str, keep_floats: bool = False) -> Pixels:
     if isinstance(stored, np.ndarray):
         return _from_array(stored, name, keep_floats)
     if isinstance(stored, Image.Image):
+        check_shape((stored.height, stored.width), name)
         return _from_image(stored, name)
     name = str(stored) if isinstance(stored, Path) else name
-    too_large = SpilloverError(f"{name} is past the limit of {PIXEL_LIMIT:,} pixels. Shrink it.")
     try:
         with Image.open(stored if isinstance(stored, Path) else io.BytesIO(stored)) as image:
-            if image.width * image.height > PIXEL_LIMIT:
-                raise too_large
+            check_shape((image.height, image.width), name)
             ImageOps.exif_transpose(image, in_place=True)
             return _from_image(image, name)
     except Image.DecompressionBombError:
-        raise too_large from None
+        raise _too_large(name) from None
     except SpilloverError:
         raise
     except (OSError, SyntaxError, ValueError, EOFError) as error:
@@ -48,6 +47,24 @@ def decode(stored: Stored, name: str, keep_floats: bool = False) -> Pixels:
             f"Cannot read the image {name}: {first_line(error)}. "
             "Replace it, or pass --skip-corrupt."
         ) from None
+
+
+def _too_large(name: str) -> SpilloverError:
+    return SpilloverError(f"{name} is past the limit of {PIXEL_LIMIT:,} pixels. Shrink it.")
+
+
+def check_shape(shape: tuple[int, ...], name: str) -> None:
+    """Needs no pixels, so that a reader can refuse an image before it spends memory on it."""
+    sides = shape[1:] if _channels_first(shape) else shape[:2]
+    is_image = len(shape) == 2 or _channels_first(shape) or shape[2:] in {(1,), (3,)}
+    if not is_image or not all(sides):
+        raise SpilloverError(f"{name} has shape {shape}, which is not a grey or RGB image.")
+    if sides[0] * sides[1] > PIXEL_LIMIT:
+        raise _too_large(name)
+
+
+def _channels_first(shape: tuple[int, ...]) -> bool:
+    return len(shape) == 3 and shape[0] in {1, 3} and shape[2] not in {1, 3}
 
 
 def _from_image(image: Image.Image, name: str) -> Pixels:
@@ -65,14 +82,14 @@ def _from_image(image: Image.Image, name: str) -> Pixels:
 
 
 def _from_array(array: Pixels, name: str, keep_floats: bool = False) -> Pixels:
-    if array.ndim == 2:
-        array = array[:, :, None]
-    elif array.ndim == 3 and array.shape[0] in {1, 3} and array.shape[2] not in {1, 3}:
-        array = array.transpose(1, 2, 0)
-    if array.ndim != 3 or array.shape[2] not in {1, 3}:
-        raise SpilloverError(f"{name} has shape {array.shape}, which is not a grey or RGB image.")
-    if array.dtype == np.uint16:
-        array = np.rint(array / 257)
+    check_shape(array.shape, name)
+    if array.dtype.kind not in "buif":
+        raise SpilloverError(f"{name} holds {array.dtype}, not pixels.")
+    array = array.transpose(1, 2, 0) if _channels_first(array.shape) else np.atleast_3d(array)
+    if array.dtype == np.bool_:
+        array = array * np.uint8(255)
+    elif array.dtype == np.uint16:
+        array = (array.astype(np.uint32) + 128) // 257
     elif array.dtype != np.uint8:
         is_float = array.dtype.kind == "f"
         if not (array.min() >= -1e-5 and array.max() <= (1 + 1e-5 if is_float else 255)):
@@ -83,7 +100,7 @@ def _from_array(array: Pixels, name: str, keep_floats: bool = False) -> Pixels:
         if is_float and keep_floats:
             return np.repeat(array.clip(0, 1), 3 // array.shape[2], axis=2).astype(np.float32)
         array = np.rint(array.astype(np.float32) * 255) if is_float else array
-    return np.repeat(array, 3 // array.shape[2], axis=2).astype(np.uint8)
+    return np.repeat(array.astype(np.uint8, copy=False), 3 // array.shape[2], axis=2)
 
 
 def fit(pixels: Pixels, size: tuple[int, int], resize: Resize) -> Pixels:

@@ -1,31 +1,28 @@
-"""Which reader a path needs, and which of its splits serves training or evaluation."""
+"""Which reader a path or an object needs."""
 
 import os
-import re
-from dataclasses import replace
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from spillover.data import arrays
-from spillover.data.folders import class_folders, entries, is_image
-from spillover.data.label_file import LabelFile, NoHeaderError, labelled_images, read_label_file
+from spillover.data import arrays, discovery
+from spillover.data.folders import class_folders, entries, image_files, is_image, is_storage
+from spillover.data.label_file import LabelFile, labelled_images, read_label_file
 from spillover.data.listing import Listing, UnlabelledError
+from spillover.data.npy import npy_folder, npy_images
+from spillover.data.objects import object_images
 from spillover.data.parquet import parquet_images
+from spillover.data.splits import ALL_SPLITS, SPLITS, by_split, split_of
+from spillover.data.splits import Use as Use
 from spillover.errors import SpilloverError, some
 
-Use = Literal["train", "evaluate"]
-SPLITS: dict[Use, tuple[str, ...]] = {
-    "train": ("train", "training"),
-    # Validation comes first only where the test split has no labels, as in ImageNet.
-    "evaluate": ("test", "testing", "val", "valid", "validation"),
-}
-ALL_SPLITS = {*SPLITS["train"], *SPLITS["evaluate"]}
 BUILT_IN = "builtin:digits"
+KAGGLE_IMAGES = Path("ILSVRC/Data/CLS-LOC")
 
 
 def open_data(data: Any, use: Use = "evaluate") -> Listing:
     if not isinstance(data, str | os.PathLike):
-        return arrays.dataset_images(data)
+        return object_images(data, use)
     if data == BUILT_IN:
         return arrays.digits()
     path = Path(data).expanduser()
@@ -36,87 +33,92 @@ def open_data(data: Any, use: Use = "evaluate") -> Listing:
     match path.suffix.lower():
         case ".npz":
             return arrays.npz_images(path, SPLITS[use])
+        case ".npy":
+            return npy_images(path)
         case ".parquet":
-            return parquet_images([path], str(path))
-        case ".csv" | ".tsv" | ".txt":
-            return labelled_images(read_label_file(path), path.parent)
-    raise SpilloverError(f"{path} is not a folder, a CSV of labels, Parquet or .npz.")
+            return parquet_images([path], str(path), use)
+        case suffix if suffix in discovery.LISTS:
+            return labelled_images(read_label_file(path), path.parent, use)
+    raise SpilloverError(f"{path} is not a folder, a file of labels, Parquet, .npz or .npy.")
 
 
 def _folder(folder: Path, use: Use) -> Listing:
     if downloaded := arrays.torchvision_images(folder, train=use == "train"):
         return downloaded
     inside = entries(folder)
+    if tables := discovery.label_tables(inside):
+        return _from_tables(folder, use, tables)
     folders = [entry for entry in inside if entry.is_dir()]
     shards = [entry for entry in inside if entry.suffix.lower() == ".parquet"]
     if len(folders) == 1 and not shards:
-        shards = sorted(folders[0].glob("[!.]*.parquet"))
-    tables = _label_files(inside)
-    if shards and not tables:
-        return _by_split(folder, use, shards, lambda chosen: parquet_images(chosen, str(folder)))
-    if tables:
-        return _by_split(folder, use, list(tables), lambda chosen: _one_table(tables, chosen))
+        shards = [entry for entry in entries(folders[0]) if entry.suffix == ".parquet"]
+    if shards:
+        return _by_name(folder, use, shards, lambda files: parquet_images(files, str(folder), use))
+    # Text files are many things, so one is the labels only where the folders give none.
+    try:
+        listing = _from_layout(folder, use, inside, folders)
+    except UnlabelledError as error:
+        lists, reasons = discovery.label_lists(folder, inside)
+        if lists:
+            return _from_tables(folder, use, lists)
+        raise UnlabelledError(" ".join([str(error), *reasons[:3]])) from None
+    names = listing.classes or ()
+    if not listing.numbered and (len(names) == 1 or all(map(is_storage, names))):
+        lists, _ = discovery.label_lists(folder, inside)
+        if lists:
+            return _from_tables(folder, use, lists)
+    return discovery.noting_unread(listing, inside)
+
+
+def _from_layout(folder: Path, use: Use, inside: list[Path], folders: list[Path]) -> Listing:
+    for depth in range(len(KAGGLE_IMAGES.parts)):
+        if (images := folder.joinpath(*KAGGLE_IMAGES.parts[depth:])).is_dir():
+            return _folder(images, use)
     splits = [entry for entry in folders if entry.name.lower() in ALL_SPLITS]
     if any(entry.name.lower() in SPLITS["evaluate"] for entry in splits) or splits == folders != []:
-        return _by_split(folder, use, splits, lambda chosen: _folder(chosen[0], use))
+        return _by_name(folder, use, splits, lambda chosen: _folder(chosen[0], use))
     # Kaggle keeps LOC_val_solution.csv four levels above the flat validation folder.
-    if any(is_image(entry.name) for entry in inside):
-        for parent in folder.resolve().parents[:4]:
+    if folder.resolve().name != "test" and any(is_image(entry.name) for entry in inside):
+        for parent in (*folder.absolute().parents[:4], *folder.resolve().parents[:4]):
             if (solution := parent / "LOC_val_solution.csv").exists():
                 return labelled_images(read_label_file(solution), folder)
+    stacks = [entry for entry in inside if entry.suffix == ".npy"]
+    if stacks and not image_files(folder):
+        return npy_folder(folder, stacks, use)
     return class_folders(folder)
 
 
-def _label_files(inside: list[Path]) -> dict[Path, LabelFile]:
-    tables, headless = {}, []
-    for entry in inside:
-        if entry.suffix.lower() in {".csv", ".tsv"} and "submission" not in entry.name:
-            try:
-                tables[entry] = read_label_file(entry)
-            except NoHeaderError as error:
-                headless.append(error)
-    # Beside several class folders, a CSV of something else does no harm.
-    if headless and not tables and sum(entry.is_dir() for entry in inside) < 2:
-        raise headless[0]
-    return tables
-
-
-def _one_table(tables: dict[Path, LabelFile], chosen: list[Path]) -> Listing:
-    folder = chosen[0].parent
-    if len(chosen) > 1:
-        raise SpilloverError(
-            f"{folder} has several label files ({some(path.name for path in chosen)}). "
-            "Give --data the one to use."
-        )
-    split = _split_of(chosen[0])
-    for place in (folder / "ILSVRC/Data/CLS-LOC" / str(split), folder / str(split)):
+def _from_tables(folder: Path, use: Use, tables: dict[Path, LabelFile]) -> Listing:
+    def read(chosen: list[Path]) -> Listing:
+        if len(chosen) > 1:
+            raise SpilloverError(
+                f"{folder} has several label files ({some(path.name for path in chosen)}). "
+                "Give --data the one to use."
+            )
+        table = tables[chosen[0]]
+        place = _images_of(table)
         # Kaggle's training CSV lists only the images that have boxes.
-        if place.is_dir() and chosen[0].name == "LOC_train_solution.csv":
+        if place != folder and table.path.name == "LOC_train_solution.csv":
             return class_folders(place)
-        if place.is_dir() and not any("/" in name for name in tables[chosen[0]].names):
-            return labelled_images(tables[chosen[0]], place)
-    return labelled_images(tables[chosen[0]], folder)
+        listing = labelled_images(table, place, use)
+        discovery.check_against_folders(table, listing, place)
+        return discovery.noting_doubt(listing, table)
+
+    return _by_name(folder, use, list(tables), read)
 
 
-def _split_of(path: Path) -> str | None:
-    words = re.split(r"[^a-z]+", path.stem.lower())
-    return next((word for word in words if word in ALL_SPLITS), None)
+def _images_of(table: LabelFile) -> Path:
+    """The folder of the table's own split if there is one, since splits often reuse names."""
+    folder, split = table.path.parent, split_of(table.path)
+    if split is None:
+        return folder
+    for place in (folder / KAGGLE_IMAGES / split, folder / split):
+        if place.is_dir() and not any("/" in name for name in table.names):
+            return place
+    return folder
 
 
-def _by_split(folder: Path, use: Use, parts: list[Path], read: Any) -> Listing:
-    present = {_split_of(part) for part in parts}
-    if not present & set(SPLITS["evaluate"]):
-        unsplit: Listing = read(parts)
-        return unsplit
-    candidates = [split for split in SPLITS[use] if split in present]
-    if not candidates:
-        raise SpilloverError(f"{folder} has no train split.")
-    for split in candidates:
-        try:
-            listing: Listing = read([part for part in parts if _split_of(part) == split])
-        except UnlabelledError:
-            if split == candidates[-1]:
-                raise
-        else:
-            break
-    return replace(listing, split=split)
+def _by_name(
+    folder: Path, use: Use, parts: list[Path], read: Callable[[list[Path]], Listing]
+) -> Listing:
+    return by_split(folder, use, ((split_of(part), part) for part in parts), read)
