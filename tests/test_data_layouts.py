@@ -131,6 +131,13 @@ def test_a_split_column_that_is_not_understood_is_refused(cells):
         open_data(root)
 
 
+def test_one_file_for_split_folders_keeps_them_apart():
+    files = ["train/a.png", "train/b.png", "test/c.png"]
+    root = make(files, labels_csv=table("filename,label", FLAT[:3], [0, 1, 1]))
+    assert (labels_of(root), labels_of(root, "train")) == ({"c": 1}, {"a": 0, "b": 1})
+    assert len(labels_of((root / "labels.csv").rename(root / "val.csv"))) == 3
+
+
 def test_splits_and_goals_in_parquet_and_npz():
     columns = {"split": ["train", "test", "test"], "targeted_label": [1, 2, 0]}
     images = [encode(image) for image in PIXELS[:3]]

@@ -126,6 +126,10 @@ def test_hugging_face_datasets():
     for form in (table, table.with_format("torch"), changed, splits, DataLoader(table, 3, True)):
         assert holds(form) and open_data(form).classes == toys.CLASSES
     assert holds(splits, [5, 2], "train") and holds(DataLoader(table, sampler=[4, 1]), [1, 4])
+    flipped = table.with_transform(
+        lambda rows: {"image": rows["photo"], "label": [3 - label for label in rows["label"]]}
+    )
+    assert holds(flipped, labels=3 - LABELS) and open_data(flipped).classes is None
     with pytest.raises(SpilloverError, match="give a list"):
         open_data(table.to_iterable_dataset())
 

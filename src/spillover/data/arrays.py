@@ -101,13 +101,21 @@ def dataset_images(dataset: Any, use: Use = "evaluate", rows: list[int] | None =
     wanted = range(len(dataset)) if rows is None else rows
     if getattr(dataset, "target_transform", None) is not None:
         return indexed_images(origin, dataset.__getitem__, wanted, use)
-    # A Hugging Face Dataset keeps the names with the column.
-    features = getattr(dataset, "features", None)
-    features = features if isinstance(features, Mapping) else {}
-    named = getattr(features.get(find_column(features, LABEL_KEYS)), "names", None)
-    classes, stated = getattr(dataset, "classes", named), _stated_labels(dataset)
+    classes, stated = getattr(dataset, "classes", None), _stated_labels(dataset)
     labels = None if stated is None else np.asarray(stated)[wanted]
-    return indexed_images(origin, dataset.__getitem__, wanted, use, classes, labels)
+    listing = indexed_images(origin, dataset.__getitem__, wanted, use, classes, labels)
+    return listing if listing.classes else _named_by_features(listing, dataset, wanted)
+
+
+def _named_by_features(listing: Listing, dataset: Any, rows: Sequence[int]) -> Listing:
+    """A Hugging Face Dataset names its classes, but its transform may have renumbered them."""
+    features = getattr(dataset, "features", None)
+    key = find_column(features, LABEL_KEYS) if isinstance(features, Mapping) else None
+    names = getattr(dataset.features[key], "names", None) if key else None
+    if names and hasattr(dataset, "with_format"):
+        stored = np.array(list(dataset.with_format(None)[key]))[rows]
+        names = names if np.array_equal(stored, listing.labels) else None
+    return replace(listing, classes=tuple(names)) if names else listing
 
 
 def _stated_labels(dataset: Any) -> Any:

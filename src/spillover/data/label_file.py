@@ -21,7 +21,15 @@ from spillover.data.listing import (
 )
 from spillover.data.sheets import LABEL_COLUMNS, NAME_COLUMNS, NUMBER, read_sheet
 from spillover.data.sheets import NoHeaderError as NoHeaderError
-from spillover.data.splits import IN_COLUMNS, Use, by_split_column, split_of
+from spillover.data.splits import (
+    ALL_SPLITS,
+    IN_COLUMNS,
+    SPLITS,
+    Use,
+    by_split,
+    by_split_column,
+    split_of,
+)
 from spillover.errors import SpilloverError, some
 
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null"}
@@ -73,34 +81,38 @@ def labelled_images(table: LabelFile, folder: Path, use: Use = "evaluate") -> Li
     """Entries are looked up among the files below `folder`, so none can point outside it."""
 
     def read(rows: Indices, split: str | None) -> Listing:
-        for row in rows.tolist():
-            if not table.labels[row]:
-                # With labels in some of its rows, a split has a fault and is not passed over.
-                error = SpilloverError if any(table.labels[r] for r in rows) else UnlabelledError
-                raise error(
-                    f"{table.path}, line {table.lines[row]}: {table.names[row]} has no label."
-                )
-        row_of = _find_files(
-            table, rows, folder, split or IN_COLUMNS.get(split_of(table.path) or "")
-        )
-        labels, goals, classes = _classes(table, rows)
-        # Sorted, so that reordering the rows does not change a seeded sample.
-        names = sorted(row_of)
-        order = np.array([row_of[name] for name in names], dtype=np.int64)
-        has_goals = (
-            any(table.goals[row] not in {"", "-1"} for row in order) if table.goals else False
-        )
-        return Listing(
-            str(table.path),
-            names,
-            labels[order],
-            in_memory([folder / name for name in names]),
-            classes,
-            numbered=classes is None,
-            goals=real_goals(labels[order], goals[order]) if has_goals else None,
-        )
+        if unlabelled := [row for row in rows.tolist() if not table.labels[row]]:
+            # With labels in some of its rows, a split has a fault and is not passed over.
+            error = UnlabelledError if len(unlabelled) == len(rows) else SpilloverError
+            line, name = table.lines[unlabelled[0]], table.names[unlabelled[0]]
+            raise error(f"{table.path}, line {line}: {name} has no label.")
+        split = split or IN_COLUMNS.get(split_of(table.path) or "")
+        row_of = _find_files(table, rows, folder, split)
+        tops = [file.partition("/")[0].lower() for file in row_of]
+        # Where nothing else gives splits, the folders train and test do.
+        if split is None and set(tops) <= ALL_SPLITS and set(tops) & set(SPLITS["train"]):
+            parts = zip(tops, row_of.items(), strict=True)
+            return by_split(table.path, use, parts, lambda own: _listing(table, folder, dict(own)))
+        return _listing(table, folder, row_of)
 
     return by_split_column(table.path, use, len(table.names), table.others, read)
+
+
+def _listing(table: LabelFile, folder: Path, row_of: dict[str, int]) -> Listing:
+    labels, goals, classes = _classes(table, np.array([*row_of.values()], dtype=np.int64))
+    # Sorted, so that reordering the rows does not change a seeded sample.
+    names = sorted(row_of)
+    rows = [row_of[name] for name in names]
+    has_goals = bool(table.goals) and any(table.goals[row] not in {"", "-1"} for row in rows)
+    return Listing(
+        str(table.path),
+        names,
+        labels[rows],
+        in_memory([folder / name for name in names]),
+        classes,
+        numbered=classes is None,
+        goals=real_goals(labels[rows], goals[rows]) if has_goals else None,
+    )
 
 
 def _find_files(table: LabelFile, rows: Indices, folder: Path, split: str | None) -> dict[str, int]:
