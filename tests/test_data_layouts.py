@@ -296,3 +296,11 @@ def test_a_faulty_goal_stops_only_what_needs_it(cell):
     assert labels_of(root) == {"a": 0, "b": 1}
     with pytest.raises(SpilloverError, match=r"target column .*b\.png"):
         goals_for(open_data(root), LabelSpace(10), "given")
+
+
+@pytest.mark.parametrize("name", ["test", "test-00001.parquet", "labels.csv"])
+def test_a_dangling_split_or_shard_is_refused(name):
+    root = make([f"val/{file}" for file in PETS])
+    (root / name).symlink_to("unmounted")
+    with pytest.raises(SpilloverError, match=f"{name} is a link to unmounted"):
+        open_data(root)
