@@ -1,7 +1,7 @@
 """A model card: a TOML file that says how to build a user's model, and how to feed it."""
 
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 from pydantic import Field, field_validator, model_validator
@@ -37,6 +37,9 @@ class Card(Settings):
     std: list[float] = Field(default_factory=list)
     size: int | None = Field(None, ge=1, le=4096)
     crop: float = Field(1.0, gt=0, le=1)
+    channels: Literal["rgb", "bgr"] = "rgb"
+    accuracy: float | None = Field(None, gt=1, le=100)
+    """Expected on clean images, in percent."""
     training: Training | None = None
     family: str | None = None
     kind: Kind | None = None
@@ -124,7 +127,8 @@ def open_card(card: Card, folder: Path, name: str) -> tuple[nn.Module, Preproces
         code,
         card=card.model_dump(exclude_unset=True),
     )
-    return network, Preprocessing(mean or [0], std or [1], size, card.crop), info
+    bgr = card.channels == "bgr"
+    return network, Preprocessing(mean or [0], std or [1], size, card.crop, bgr=bgr), info
 
 
 def _factory_arch(card: Card) -> str | None:

@@ -11,6 +11,8 @@ LUMA = (0.299, 0.587, 0.114)
 
 
 class Preprocessing(nn.Module):
+    """`mean` and `std` are in the network's own order of channels."""
+
     scale: Tensor
     shift: Tensor
     luma: Tensor
@@ -22,10 +24,11 @@ class Preprocessing(nn.Module):
         size: int | None = None,
         crop: float = 1.0,
         grey: bool = False,
+        bgr: bool = False,
     ) -> None:
         super().__init__()
         self.mean, self.std = [float(m) for m in mean], [float(s) for s in std]
-        self.size, self.crop, self.grey = size, crop, grey
+        self.size, self.crop, self.grey, self.bgr = size, crop, grey, bgr
         self.normalises = any(self.mean) or any(s != 1 for s in self.std)
         scale = 1 / torch.tensor(self.std).view(-1, 1, 1)
         self.register_buffer("scale", scale, persistent=False)
@@ -33,11 +36,14 @@ class Preprocessing(nn.Module):
         self.register_buffer("luma", torch.tensor(LUMA).view(3, 1, 1), persistent=False)
 
     def settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("mean", "std", "size", "crop", "grey")}
+        usual = {name: getattr(self, name) for name in ("mean", "std", "size", "crop", "grey")}
+        return usual | ({"bgr": True} if self.bgr else {})
 
     def forward(self, images: Tensor) -> Tensor:
         if self.grey and images.shape[1] == 3:
             images = (images * self.luma).sum(1, keepdim=True)
+        elif self.bgr:
+            images = images.flip(1)
         height, width = images.shape[-2:]
         if self.crop < 1 or (self.size is not None and height != width):
             side = round(min(height, width) * self.crop)

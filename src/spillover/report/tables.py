@@ -193,7 +193,8 @@ def _models(summary: Summary) -> Table:
 
     rows = [
         [
-            m.name, m.training, m.source or m.arch, m.family, m.kind, m.parameters and f"{m.parameters:,}",
+            m.name, m.training, m.source or m.arch, m.family, m.kind,
+            m.parameters and f"{m.parameters:,}",
             m.size and str(m.size), " ".join(digest[:8] for digest in m.weights),
             "; ".join(map(tuning, m.tunings)),
         ]

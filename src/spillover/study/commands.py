@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from spillover import ranks
+from spillover.data.sampling import skipped_notes
 from spillover.data.sources import open_data
 from spillover.engine.devices import Precision, choose_device
 from spillover.errors import SpilloverError
@@ -15,7 +16,6 @@ from spillover.report.page import rebuild_report
 from spillover.report.results import Results
 from spillover.study.plan.auditing import BACKBONES, audit_settings
 from spillover.study.plan.config import StudyConfig
-from spillover.study.run.sample import skipped_notes
 from spillover.study.study import Study
 from spillover.training import loop
 from spillover.training.plan import load_training_images, make_plan
@@ -131,7 +131,7 @@ def train(
     find_architecture(arch)
     listing, chosen = open_data(data, "train"), model.options
     images = load_training_images(listing, chosen.limit, chosen.seed, skip_corrupt)
-    for note in skipped_notes(images):
+    for note in [*listing.notes, *skipped_notes(images)]:
         say(note)
     loop.train(make_plan(arch, method, chosen, images), folder, choose_device(device), precision)
     ranks.on_first(lambda: rebuild_report(folder))

@@ -43,6 +43,8 @@ class Examples(Settings):
     eps: Budget | None = None
     norm: Norm | None = None
     lossy: bool = False
+    targeted: bool = False
+    """They aim at the classes of their own target column, or of the clean data's."""
 
 
 def _examples_table(given: Any) -> Any:

@@ -1,19 +1,23 @@
 """Sets crafted elsewhere: what is known of them, and their pairing with clean images."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import numpy as np
 import torch
 
 from spillover.attacks.norms import ball_around
 from spillover.data.crafted import open_set, sets_in
+from spillover.data.folders import unlabelled_images
 from spillover.data.images import Images, ahead, load_images
-from spillover.data.listing import Indices, Listing, spread_order
+from spillover.data.listing import Indices, Listing, UnlabelledError
 from spillover.data.pixels import Pixels, Resize
+from spillover.data.sampling import repeats, sample_order
 from spillover.engine.passes import to_tensor
 from spillover.errors import SpilloverError, some
 from spillover.files import key_of
@@ -42,6 +46,8 @@ class Offered:
     resize: Resize | None
     sources: list[str]
     """The clean image that each was made from: its name, or one with the same stem."""
+    targeted: bool
+    goals: Indices | None = None
 
     def as_set(self, images: Images, positions: Indices) -> ImageSet:
         def load(rows: range) -> list[Pixels]:
@@ -55,13 +61,15 @@ class Offered:
         ]
         return ImageSet(
             pieces, self.row.targets, self.attack, self.norm, self.eps, self.surrogate, self.passes,
-            self.queries,
+            self.queries, None if self.goals is None else self.goals[images.rows],
         )  # fmt: skip
 
 
-def open_offered(rows: list[ImportRow]) -> list[Offered]:
+def open_offered(rows: list[ImportRow], clean: Listing | None) -> list[Offered]:
     sets = [
-        _open(row, path) for row in rows for path in sets_in(Path(row.examples.path).expanduser())
+        _open(row, path, clean)
+        for row in rows
+        for path in sets_in(Path(row.examples.path).expanduser())
     ]
     paths_of = defaultdict(set)
     for each in sets:
@@ -76,8 +84,22 @@ def open_offered(rows: list[ImportRow]) -> list[Offered]:
     return sets
 
 
-def _open(row: ImportRow, path: Path) -> Offered:
-    listing, manifest = open_set(path)
+def _listing(path: Path, clean: Listing | None) -> tuple[Listing, dict[str, Any]]:
+    """A folder of images without labels takes those of the clean images."""
+    try:
+        return open_set(path)
+    except UnlabelledError as error:
+        if clean is None or not path.is_dir():
+            raise UnlabelledError(f"{error} Or give their clean images as --data.") from None
+    bare = unlabelled_images(path)
+    rows = clean_rows(bare.names, path, clean)
+    goals = None if clean.goals is None else clean.goals[rows]
+    numbering: dict[str, Any] = {"classes": clean.classes, "numbered": clean.numbered}
+    return replace(bare, labels=clean.labels[rows], goals=goals, **numbering), {}
+
+
+def _open(row: ImportRow, path: Path, clean: Listing | None) -> Offered:
+    listing, manifest = _listing(path, clean)
     stated, table = row.examples, row.table
     known = {f.name for f in fields(ModelInfo)} & manifest.get("surrogate", {}).keys()
     stem = path.stem if path.is_file() else path.resolve().name
@@ -102,6 +124,8 @@ def _open(row: ImportRow, path: Path) -> Offered:
         manifest.get("queries"),
         manifest.get("resize"),
         [manifest.get("sources", {}).get(name, name) for name in listing.names],
+        stated.targeted
+        or bool(manifest.get("parameters", {}).get("targeted") and listing.goals is not None),
     )
 
 
@@ -109,14 +133,14 @@ def stem_of(name: str) -> str:
     return PurePosixPath(name).stem
 
 
-def clean_rows(given: Offered, clean: Listing) -> Indices:
+def clean_rows(sources: Sequence[str], path: Path, clean: Listing) -> Indices:
     """The row of the clean data that each example was made from."""
     by_name = {name: row for row, name in enumerate(clean.names)}
     by_stem = defaultdict(list)
     for row, name in enumerate(clean.names):
         by_stem[stem_of(name)].append(row)
     rows, unpaired = [], []
-    for source in given.sources:
+    for source in sources:
         matches = [by_name[source]] if source in by_name else by_stem[stem_of(source)]
         if len(matches) > 1:
             folder = PurePosixPath(source).parent
@@ -127,15 +151,16 @@ def clean_rows(given: Offered, clean: Listing) -> Indices:
             unpaired.append(source)
     if unpaired or len(set(rows)) < len(rows):
         raise SpilloverError(
-            f"Each image of {given.path} needs one image with its stem in {clean.origin}, "
+            f"Each image of {path} needs one image with its stem in {clean.origin}, "
             f"and its own. Unpaired: {some(unpaired) or 'two share one'}."
         )
     return np.array(rows)
 
 
 def load_alone(given: Offered, labels: Indices, seed: int, skip_corrupt: bool) -> Images:
-    rows = spread_order(labels, seed)[: given.row.limit]
-    return load_images(given.listing, rows, skip_corrupt=skip_corrupt, keep_floats=True)
+    rows = sample_order(labels, seed)[: given.row.limit]
+    images = load_images(given.listing, rows, skip_corrupt=skip_corrupt, keep_floats=True)
+    return images.take(np.flatnonzero(~repeats(images)))
 
 
 def shared_positions(
@@ -158,7 +183,10 @@ def load_paired(
     """The examples of the sample's images, and those images' positions."""
     position_of = {row: p for p, row in enumerate(sample.images.rows[: given.row.limit].tolist())}
     positions = np.array(
-        [position_of.get(row, -1) for row in clean_rows(given, sample.images.listing)]
+        [
+            position_of.get(row, -1)
+            for row in clean_rows(given.sources, given.path, sample.images.listing)
+        ]
     )
     rows = np.argsort(positions, kind="stable")[(positions < 0).sum() :]
     images = load_images(given.listing, rows, skip_corrupt=skip_corrupt, keep_floats=True)
@@ -174,15 +202,26 @@ def load_paired(
     return images, positions
 
 
-def within_budget(given: Offered, images: ImageSet, sample: Sample, grey: bool) -> ImageSet:
-    """Checks the budget, or measures it if none is stated."""
-    lengths = []
+def within_budget(
+    given: Offered, images: ImageSet, sample: Sample, grey: bool
+) -> tuple[ImageSet, list[str]]:
+    """Checks the budget, or measures it if none is stated. Also gives notes."""
+    lengths, rises = [], []
     for piece in images.pieces:
         change = to_tensor(in_levels(piece.load()[0]) - sample.pixels(piece.images))
         lengths.append(ball_around(change[:0], Threat(given.norm, 0), grey).length(change))
+        rises.append(float(change.max()))
     levels, worst = (part.item() for part in torch.cat(lengths).max(0))
+    # Cutting off fractions, in place of rounding them, can take a pixel one level further down.
+    is_cut = given.norm == "linf" and max(rises) > 0 and levels == max(rises) + 1
+    if is_cut and (given.eps is None or round(given.eps * LEVELS, 2) == max(rises)):
+        note = (
+            f"{given.path} passes its budget of {max(rises):g}/255 by one level, downward only, as "
+            "images do that were truncated when saved. They are scored as they are."
+        )
+        return replace(images, eps=max(rises) / LEVELS), [note]
     if given.eps is None:
-        return replace(images, eps=round(levels, 3) / LEVELS)
+        return replace(images, eps=round(levels, 3) / LEVELS), []
     if levels > given.eps * LEVELS + 0.01 and not given.row.examples.lossy:
         raise SpilloverError(
             f"The example of {sample.images.names[images.images[int(worst)]]} in {given.path} is "
@@ -190,4 +229,4 @@ def within_budget(given: Offered, images: ImageSet, sample: Sample, grey: bool) 
             f"{Threat(given.norm, given.eps)}. Check --resize; if the set was saved as JPEG, pass "
             "--lossy."
         )
-    return images
+    return images, []

@@ -8,8 +8,9 @@ import numpy as np
 from spillover import ranks
 from spillover.data.evidence import settle_order
 from spillover.data.images import Images, load_images
-from spillover.data.labels import LabelSpace, readings
+from spillover.data.labels import LabelSpace, goals_for, readings
 from spillover.data.listing import Indices, Listing
+from spillover.data.sampling import choose_images, skipped_notes
 from spillover.data.sources import open_data
 from spillover.engine.passes import to_tensor
 from spillover.files import key_of
@@ -20,10 +21,8 @@ from spillover.study.run.importing import Offered
 from spillover.study.run.sample import (
     Sample,
     Size,
-    choose_images,
     default_size,
     shard_length,
-    skipped_notes,
 )
 from spillover.study.run.sets import ImageSet
 from spillover.study.run.trained_models import train_models, training_images
@@ -49,9 +48,10 @@ class Inputs:
     notes: list[str] = field(default_factory=list)
 
     def tell(self, notes: list[str]) -> None:
-        self.notes += notes
         for note in notes:
-            say(note)
+            if note not in self.notes:
+                self.notes.append(note)
+                say(note)
 
 
 def prepare(workspace: Workspace) -> Inputs:
@@ -68,10 +68,12 @@ class _Preparation:
 
     def run(self) -> Inputs:
         config, lineup, roster = self.config, self.lineup, self.schedule.roster
-        models, sets = self.schedule.models, importing.open_offered(self.schedule.imports)
+        models = self.schedule.models
         listing = open_data(config.data) if config.data is not None and models else None
+        sets = importing.open_offered(self.schedule.imports, listing)
         training = training_images(self.workspace)
-        self.inputs.tell([note for images in training.values() for note in skipped_notes(images)])
+        for each in training.values():
+            self.inputs.tell([*each.listing.notes, *skipped_notes(each)])
         first = listing or (sets[0].listing if sets else None)
         image_size = self._first_size(first) if first else (0, 0)
         lineup.describe((m for m in models if not roster.needs_training(m.name)), image_size)
@@ -91,8 +93,13 @@ class _Preparation:
 
         for given in sets:
             self._keep_apart(given)
+            given.goals = self._goals(given.listing, space) if given.targeted else None
         if images and labels is not None:
-            self._take_paired(self._sample(images, labels[images.rows], sets), sets, set_labels)
+            aims = any(plan.targeted for plan in self.schedule.attacks.by_label.values())
+            goals = self._goals(images.listing, space) if aims else None
+            sample = self._sample(images, labels[images.rows], sets)
+            sample = sample if goals is None else replace(sample, goals=goals[images.rows])
+            self._take_paired(sample, sets, set_labels)
         else:
             self._take_alone(sets, set_labels)
         return self.inputs
@@ -102,6 +109,10 @@ class _Preparation:
         return replace(
             images, listing=replace(images.listing, labels=labels, classes=space.classes)
         )
+
+    def _goals(self, listing: Listing, space: LabelSpace) -> Indices | None:
+        orders = readings(listing, space)
+        return goals_for(listing, space, self.order if self.order in orders else next(iter(orders)))
 
     def _keep_apart(self, given: Offered) -> None:
         """A set may name a surrogate that is not the study's model of that name."""
@@ -119,7 +130,9 @@ class _Preparation:
             images, positions = importing.load_paired(given, labels, sample, config.skip_corrupt)
             inputs.tell(skipped_notes(images))
             grey = given.norm != "linf" and self.lineup.all_grey(given.row.targets)
-            checked = importing.within_budget(given, given.as_set(images, positions), sample, grey)
+            as_set = given.as_set(images, positions)
+            checked, notes = importing.within_budget(given, as_set, sample, grey)
+            inputs.tell(notes)
             threat = Threat(given.norm, checked.eps or 0)
             if threat.eps and (config.floats or threat.fits_8_bits):
                 threat = threat if config.floats else threat.in_8_bits()
@@ -132,7 +145,7 @@ class _Preparation:
         inputs, known = self.inputs, dict[tuple[str, int, int], str]()
         for given, labels in zip(sets, set_labels, strict=True):
             images = importing.load_alone(given, labels, self.config.seed, self.config.skip_corrupt)
-            inputs.tell(skipped_notes(images))
+            inputs.tell([*given.listing.notes, *skipped_notes(images)])
             positions = importing.shared_positions(given, images, labels, known)
             inputs.imported.append(given.as_set(images, positions))
             inputs.sizes.add(images.shared_size)
@@ -151,7 +164,9 @@ class _Preparation:
         if training and listing.split is None:
             rows = np.setdiff1d(rows, training_rows(listing, config.seed))
         if sets:
-            paired = np.concatenate([importing.clean_rows(given, listing) for given in sets])
+            paired = np.concatenate(
+                [importing.clean_rows(s.sources, s.path, listing) for s in sets]
+            )
             rows = np.intersect1d(rows, paired)
         seen = [info.seen for info in self.lineup.info.values() if info.seen is not None]
         seen += [images.digests for images in training]

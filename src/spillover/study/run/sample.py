@@ -5,57 +5,17 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from spillover.data.images import CACHE_BYTES, Images, load_images
-from spillover.data.listing import Indices, Listing, spread_order
+from spillover.data.images import CACHE_BYTES, Images
+from spillover.data.listing import Indices
 from spillover.data.pixels import Pixels, Resize
 from spillover.engine.passes import as_floats, to_tensor
-from spillover.errors import SpilloverError, some
+from spillover.errors import SpilloverError
 from spillover.files import key_of
 
 Size = tuple[int, int]
 MOST_SHARDS = 256
-
-
-def choose_images(
-    listing: Listing,
-    rows: Indices,
-    limit: int | None,
-    seed: int,
-    seen: Sequence[NDArray[np.uint64]],
-    skip_corrupt: bool,
-) -> tuple[Images, list[str]]:
-    """A seeded sample of the rows, without any image that a model trained on; and notes."""
-    order = rows[spread_order(listing.labels[rows], seed)]
-    known = np.concatenate([np.zeros(0, np.uint64), *seen])
-    count = min(limit or len(order), len(order))
-    reach = count
-    while True:
-        images = load_images(listing, order[:reach], skip_corrupt=skip_corrupt)
-        fresh = np.flatnonzero(~np.isin(images.digests, known))
-        if len(fresh) >= count or reach >= len(order):
-            break
-        reach *= 6
-    if not len(fresh):
-        raise SpilloverError(
-            f"A model of this study was trained on every image of {listing.origin}. "
-            "Evaluate it on other images."
-        )
-    notes = skipped_notes(images)
-    if len(fresh) < len(images):
-        notes.append(
-            f"Of {len(images):,} images looked at, {len(images) - len(fresh):,} were left out "
-            "because a model of this study was trained on them."
-        )
-        fresh = fresh[spread_order(images.labels[fresh], seed)] if len(fresh) > count else fresh
-    return images.take(fresh[:count]), notes
-
-
-def skipped_notes(images: Images) -> list[str]:
-    listed = some(images.skipped, len(images.skipped))
-    return [f"Skipped as corrupt ({len(images.skipped)}): {listed}"] if images.skipped else []
 
 
 def default_size(images: Images, model_sizes: Sequence[int | None]) -> Size:
