@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -206,7 +207,7 @@ def test_a_trained_panel_uses_the_models_classes_and_other_images(data, monkeypa
     record = results.summary.record
     for accuracy in (40.0, 0.0):
         record.models["test_resnet-at"].trained["best"]["held_out_pgd_accuracy"] = accuracy
-        assert (Summary(record).scorecard.robust_worst_case is None) == (accuracy == 0)
+        assert (Summary(record).audit.robust_worst_case is None) == (accuracy == 0)
     assert results.summary.models["test_resnet-at"].trained["classes"] == list(toys.CLASSES[::-1])
 
 
@@ -230,5 +231,5 @@ def test_regimes_pool_seeds_and_nothing_else():
     assert table.loc["white-box"].accuracy.tolist() == [0, 20, 40]
     assert (255 * table.loc["white-box"].training_eps).round().tolist() == [0, 2, 4]
     for name in ("net0-seed1", "net2-seed1", "net4-seed0"):
-        models[name].trained = {}
+        models[name] = replace(models[name], trained={})
     assert Summary(records.record_of(models, cells)).regimes.empty

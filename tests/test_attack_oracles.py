@@ -89,7 +89,7 @@ def test_deterministic_attacks_match_torchattacks(case, ours, theirs):
 def test_vmi_matches_torchattacks_given_the_same_neighbours(case, monkeypatch):
     model, images, labels = case
     offset = torch.rand(images.shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
-    monkeypatch.setattr(Dice, "signed", lambda self, *shape: offset)
+    monkeypatch.setattr(Dice, "signed", lambda self, *shape: offset.clone())
     monkeypatch.setattr(torch.Tensor, "uniform_", lambda self, low, high: offset * high)
     expected = torchattacks.VMIFGSM(model, 0.2, 0.02, 10, N=2)(images, labels)
     assert agreement(attacks.vmi_fgsm(*case, 0.2, neighbours=2), expected) > 0.999

@@ -17,8 +17,9 @@ from spillover.attacks import BUILT_IN
 from spillover.attacks.sign import pgd_until_broken
 from spillover.data.pixels import decode, encode
 from spillover.engine.passes import Tuning
+from spillover.threat import Threat
 
-NAMES = sorted(BUILT_IN.keys() - {"autoattack"})
+NAMES = sorted(BUILT_IN.keys() - {"autoattack", "cascade", "apgd", "square"})
 RESAMPLING = {"dim", "tim", "bsr", "mig-warp"}
 CHEAPER = {"vmi-fgsm": {"neighbours": 2}, "bsr": {"copies": 2}, "mig": {"path_points": 3}}
 
@@ -69,11 +70,12 @@ def test_budget_and_range_survive_rounding_and_png(name, levels, seed):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_zero_budget_is_the_identity_and_a_zero_gradient_gives_no_nan(name):
+def test_a_zero_budget_is_the_identity_and_a_zero_gradient_is_refused(name):
     images, labels = toys.tensors(2, classes=2)
     assert torch.equal(attack(name, toys.smooth_net(), images, labels, 0), images)
     flat = two_class_linear(torch.zeros(3, toys.SIZE, toys.SIZE))
-    assert attack(name, flat, images, labels, 0.1).isfinite().all()
+    with pytest.raises(SpilloverError, match="no usable gradient"):
+        attack(name, flat, images, labels, 0.1)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -155,10 +157,10 @@ def test_stopping_early_saves_passes_and_loses_no_break():
     def broken(x, y):
         return model.predict((x * 255).round() / 255) != y
 
-    table = pgd_until_broken(model, images, labels, budgets, broken)
-    assert sum(passes for _, passes in table) == model.passes < 0.8 * 32 * 60
+    table = pgd_until_broken(model, images, labels, [Threat.of(eps) for eps in budgets], True)
+    assert sum(outcome.passes for outcome in table) == model.passes < 0.8 * 32 * 60
     earlier = torch.zeros(32, dtype=torch.bool)
-    for (crafted, _), eps in zip(table, budgets, strict=True):
+    for (crafted, *_), eps in zip(table, budgets, strict=True):
         found = broken(crafted, labels)
         assert (crafted - images).abs().max() <= eps + 1e-6
         assert (found >= (earlier | broken(attacks.pgd(model, images, labels, eps), labels))).all()

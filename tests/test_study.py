@@ -149,15 +149,17 @@ def test_ensembles_targets_labels_and_jpeg(data, cards):
         out="run",
     )
     table = results.table[results.table.surrogate == "a+b"].set_index(["target", "attack"])
-    assert set(table.loc["b"].role) == {"white-box"} and set(table.loc["c"].role) == {"transfer"}
+    assert set(table.role) == {"transfer"}
+    assert table.loc["b"].same_weights.all() and not table.loc["c"].same_weights.any()
     assert table.loc["c"].passes.to_dict() == {
-        "mi-fgsm": 10,
-        "mi-fgsm(steps=1)": 1,
-        "mi-fgsm-targeted": 10,
-        "mi-fgsm+jpeg30": 10,
+        "mi-fgsm": 20,
+        "mi-fgsm(steps=1)": 2,
+        "mi-fgsm-targeted": 20,
+        "mi-fgsm+jpeg30": 20,
     }
     assert table.targeted_success["c", "mi-fgsm-targeted"] > 90
-    assert table.rms["c", "mi-fgsm+jpeg30"] != table.rms["c", "mi-fgsm"]
+    compressed = results.table[(results.table.defence == "jpeg") & (results.table.target == "c")]
+    assert compressed.attack.tolist() == ["clean", "noise", "mi-fgsm+jpeg30"]
 
 
 def test_robustness_defaults_and_keeps_no_sets(data, cards):
@@ -214,13 +216,15 @@ def test_crafted_sets_come_back_as_examples(data, cards):
         )
 
 
-def test_several_sets_get_a_folder_each_and_replace_only_their_own_files(data, cards):
+def test_a_later_craft_leaves_every_earlier_set_whole_and_readable(data, cards):
     spillover.craft(cards[0], data, out="set", **FAST)
     Path("set/images/mine.txt").write_text("kept")
+    first = {path: path.read_bytes() for path in Path("set/images").iterdir()}
     spillover.craft(cards[0], data, out="set", **FAST | {"eps": ["4/255", "8/255"]})
-    assert [path.name for path in Path("set/images").iterdir()] == ["mine.txt"]
+    spillover.craft(cards[0], data, out="set", **FAST | {"eps": "4/255"})
+    assert first == {path: path.read_bytes() for path in Path("set/images").iterdir()}
     table = spillover.transfer(examples="set", targets=cards[1], out="run").table
-    assert (table.eps * 255).round().tolist() == [4, 8]
+    assert (table.eps * 255).round().tolist() == [12, 4, 8]
 
 
 def test_awkward_names_stay_inside_and_apart(tmp_path, cards):

@@ -17,14 +17,17 @@ from spillover.attacks.integrated import (
 from spillover.attacks.iteration import Part, iterate
 from spillover.attacks.sign import fgsm, mi_fgsm, ni_fgsm, noise, pgd, pgd_paper, vmi_fgsm
 from spillover.attacks.transformed import admix, bsr, dim, sim, tim
+from spillover.attacks.white_box import apgd, cascade, square
 
 __all__ = [
     "Objective",
     "Part",
     "Views",
     "admix",
+    "apgd",
     "autoattack",
     "bsr",
+    "cascade",
     "declare",
     "dim",
     "fgsm",
@@ -41,6 +44,7 @@ __all__ = [
     "pgd",
     "pgd_paper",
     "sim",
+    "square",
     "tim",
     "vmi_fgsm",
 ]

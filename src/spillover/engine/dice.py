@@ -53,6 +53,12 @@ class Dice:
         chosen._keys = keys
         return chosen
 
+    def for_now(self, rows: Tensor) -> "Dice":
+        """For some of the images, with draws that these dice will not repeat."""
+        chosen = self.of(rows)
+        self._position = random.Random(self._position).getrandbits(32)
+        return chosen
+
 
 def _scrambled(words: Tensor) -> Tensor:
     """MurmurHash3's finaliser, in place. torch shifts signed words, so the sign is masked off."""

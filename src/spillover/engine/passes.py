@@ -64,8 +64,12 @@ def log_odds_against(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def margin_toward(logits: Tensor, pairs: Tensor) -> Tensor:
-    """For rows of a label and a rival class: the rival's logit less the label's."""
-    return logits.gather(1, pairs).diff()[:, 0]
+    """For rows of a label and a rival class: the rival's logit less the label's.
+
+    A label that is its own rival stands for every other class at once.
+    """
+    toward_any = log_odds_against(logits, pairs[:, 0])
+    return logits.gather(1, pairs).diff()[:, 0].where(pairs[:, 0] != pairs[:, 1], toward_any)
 
 
 def has_gradient(forward: Forward, images: Tensor) -> bool:

@@ -9,6 +9,11 @@ from numpy.typing import NDArray
 
 Training = Literal["ST", "AT"]
 Kind = Literal["cnn", "vit"]
+# Why a model's gradient is not trusted: it has none, the model is random, the gradient does not
+# predict the loss, one of three other searches gets further, or a huge budget leaves survivors.
+Doubt = Literal[
+    "no gradient", "random", "unfaithful", "queries", "smoothed", "straight-through", "unbounded"
+]
 SAME_ANSWER = 1e-4
 
 
