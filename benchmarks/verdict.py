@@ -44,21 +44,22 @@ class Case(NamedTuple):
 
 
 CASES = [
+    # The steps and thresholds were chosen on these models, with other images.
     Case("cifar10/resnet-small-at", "2/255"),
-    Case("cifar10/resnet-small-st", "2/255"),
-    Case("cifar10/vit-small-at", "4/255"),
     Case("cifar10/resnet-small-at", "0.5", "l2"),
+    Case("cifar10/resnet-small-st", "2/255"),
+    Case("cifar10/resnet-small-st", "3/255"),
+    Case("cifar10/vit-small-at", "4/255"),
+    Case("cifar10/vit-small-at", "6/255"),
     Case("trades-mnist", "0.3", images=1000),
-    Case("cifar10/resnet-small-at", "4/255"),
-    Case("cifar10/resnet-small-st", "1/255"),
-    Case("cifar10/vit-small-at", "2/255"),
-    Case("cifar10/vit-small-st", "1/255"),
-    Case("cifar10/vit-small-st", "2/255"),
-    Case("cifar10/mobilenet-small-at", "4/255"),
-    Case("cifar10/mobilenet-small-at", "8/255"),
-    Case("cifar10/densenet-large-st", "2/255"),
-    Case("cifar10/densenet-large-st", "3/255"),
+    # Not on these.
     Case("resnet18.a1_in1k", "0.15/255", images=8),
+    Case("cifar10/vit-small-st", "2/255"),
+    Case("cifar10/vit-small-st", "3/255"),
+    Case("cifar10/mobilenet-small-at", "4/255"),
+    Case("cifar10/mobilenet-small-at", "6/255"),
+    Case("cifar10/mobilenet-small-st", "2/255"),
+    Case("cifar10/mobilenet-small-st", "3/255"),
 ]
 
 

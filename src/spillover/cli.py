@@ -3,6 +3,7 @@
 import errno
 import os
 import sys
+import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,6 +15,7 @@ from spillover.errors import SpilloverError
 
 if TYPE_CHECKING:
     from spillover.report.results import Results
+    from spillover.study.study import Study
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -29,6 +31,8 @@ OneModel = Annotated[str, Argument(metavar="MODEL", help=MODEL)]
 Data = Annotated[str, Option(metavar="PATH", help=DATA)]
 MaybeData = Annotated[str | None, Option(metavar="PATH", help=DATA)]
 Out = Annotated[Path, Option(metavar="DIR", help="Where to write. The same command resumes it.")]
+MaybeOut = Annotated[Path | None, Option(metavar="DIR", help="Where to write.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Print the jobs and their cost.")]
 Attacks = Annotated[
     list[str] | None,
     Option(metavar="NAME", help="Such as pgd, mig,path_points=8 or module:function. Repeats."),
@@ -60,6 +64,10 @@ ClassOrder = Annotated[
 ]
 
 
+class _FailedGateError(Exception):
+    """The one cause of exit status 1."""
+
+
 def _keywords(arguments: dict[str, Any], **renamed: str) -> dict[str, Any]:
     """A command's flags as the Python function's keywords; unset ones keep its defaults."""
     renamed |= {"attack": "attacks"}
@@ -78,7 +86,19 @@ def _show(results: "Results", as_json: bool = False) -> None:
     if _is_first_rank():
         print(card.to_json()) if as_json and card else print_results(results)
     if card and not card.passed:
-        raise typer.Exit(1)
+        raise _FailedGateError
+
+
+def _show_cost(study: "Study") -> None:
+    from spillover.report.terminal import print_estimate
+
+    print_estimate(study.estimate())
+
+
+def _needed(out: Path | None) -> Path:
+    if out is None:
+        raise SpilloverError("Give --out, or --dry-run.")
+    return out
 
 
 def _print_version(asked: bool) -> None:
@@ -104,9 +124,9 @@ def demo(out: Out = Path("runs/demo"), device: Device = None, precision: Precisi
 @app.command()
 def run(
     study: Annotated[str, Argument(metavar="STUDY.toml|PRESET")],
-    out: Annotated[Path | None, Option(metavar="DIR", help="Where to write.")] = None,
+    out: MaybeOut = None,
     data: MaybeData = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Print the jobs and their cost.")] = False,
+    dry_run: DryRun = False,
     override: Annotated[
         list[str] | None,
         Option("--set", metavar="KEY=VALUE", help="Such as training.epochs=1. Repeats."),
@@ -129,7 +149,6 @@ def run(
     Presets: cifar10, demo, paper, paper-benchmark, paper-full, public.
     """
     overrides = _keywords(locals())
-    from spillover.report.terminal import print_estimate
     from spillover.settings import parse_value
 
     for own in ("study", "out", "dry_run", "override"):
@@ -140,11 +159,9 @@ def run(
             raise SpilloverError(f"--set takes KEY=VALUE, not '{setting}'.")
         overrides[key.strip()] = parse_value(value.strip())
     if dry_run:
-        print_estimate(spillover.Study.from_file(study, overrides).estimate())
-    elif out is None:
-        raise SpilloverError("Give --out, or --dry-run.")
+        _show_cost(spillover.Study.from_file(study, overrides))
     else:
-        _show(spillover.Study.from_file(study, overrides).run(out))
+        _show(spillover.Study.from_file(study, overrides).run(_needed(out)))
 
 
 @app.command()
@@ -209,7 +226,7 @@ def robustness(
 ) -> None:
     """White-box accuracy, clean and under attack.
 
-    The default is pgd at 1/255 to 5/255.
+    The default is cascade at 1/255 to 5/255.
     """
     keywords = _keywords(locals())
     _show(spillover.robustness(**keywords))
@@ -281,9 +298,10 @@ def train(
 
 @app.command()
 def audit(
-    model: OneModel,
+    model: Models,
     data: Data,
-    out: Out,
+    out: MaybeOut = None,
+    dry_run: DryRun = False,
     panel: Annotated[list[str] | None, Option(metavar="MODEL", help="Repeats.")] = None,
     train_panel: Annotated[
         bool, Option("--train-panel", help="Fine-tune ST and AT twins on part of the data.")
@@ -292,10 +310,18 @@ def audit(
         list[str] | None, Option(metavar="ARCH", help="What --train-panel fine-tunes. Repeats.")
     ] = None,
     min_resistance: Annotated[
-        float | None, Option(metavar="PERCENT", help="Exit 1 if the worst case is lower.")
+        float | None, Option(metavar="PERCENT", help="Gate on the worst case.")
     ] = None,
     max_propensity: Annotated[
-        float | None, Option(metavar="PERCENT", help="Exit 1 if the mean success rate is higher.")
+        float | None, Option(metavar="PERCENT", help="Gate on the mean success rate.")
+    ] = None,
+    min_clean: Annotated[float | None, Option(metavar="PERCENT", help="Gate on accuracy.")] = None,
+    min_white_box: Annotated[
+        float | None, Option(metavar="PERCENT", help="Gate on accuracy at --white-box-eps.")
+    ] = None,
+    white_box_eps: Annotated[str | None, Option(metavar="E")] = None,
+    max_regression: Annotated[
+        float | None, Option(metavar="POINTS", help="Gate on being no worse than the other MODELs.")
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print the scorecard as JSON.")] = False,
     attack: Attacks = None,
@@ -313,11 +339,20 @@ def audit(
     allow_chance: AllowChance = False,
     class_order: ClassOrder = None,
 ) -> None:
-    """What one model resists, and what it lets others attack."""
+    """What a model resists, and what it lets others attack.
+
+    Further models stand beside the first. The exit status is 1 if the first fails a gate.
+    """
     keywords = _keywords(locals())
-    keywords.pop("as_json", None)
+    from spillover.study.commands import audit_study
+
+    for own in ("as_json", "dry_run", "out"):
+        keywords.pop(own, None)
     keywords["train_panel"] = keywords.pop("backbone", train_panel)
-    _show(spillover.audit(**keywords), as_json)
+    if dry_run:
+        _show_cost(audit_study(**keywords))
+    else:
+        _show(spillover.audit(**keywords, out=_needed(out)), as_json)
 
 
 @app.command()
@@ -363,12 +398,20 @@ def models() -> None:
 def main() -> None:
     try:
         app()
+    except _FailedGateError:
+        sys.exit(1)
+    except SystemExit as stop:
+        # typer exits with 1 on a closed pipe or an abort.
+        sys.exit(2 if stop.code == 1 else stop.code)
     except SpilloverError as error:
         _fail(str(error))
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         advice = " Finished work is kept: free some space and run the same command again."
         _fail(f"{error}.{advice * full}")
+    except Exception:
+        traceback.print_exc()
+        _fail("the command stopped on the unexpected error above.")
 
 
 def _fail(message: str) -> None:

@@ -35,6 +35,18 @@ def write_json(path: Path, value: object) -> None:
     write_atomically(path, json.dumps(value, indent=1, ensure_ascii=False) + "\n")
 
 
+def damaged(file: Path) -> SpilloverError:
+    return SpilloverError(f"{file} is damaged. Delete it and run again.")
+
+
+def read_json(path: Path) -> Any:
+    """A file that can be made again."""
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError:
+        raise damaged(path) from None
+
+
 def read_versioned(path: Path, newest: int) -> dict[str, Any]:
     """The JSON file that marks a folder as ours, unless a later release wrote it."""
     try:

@@ -25,14 +25,26 @@ class Estimate(NamedTuple):
 
 def wilson(right: Array) -> Estimate:
     """In percent."""
-    count, share = len(right), float(np.mean(right))
+    return around(100 * int(right.sum()) / len(right), len(right))
+
+
+def around(percent: float, count: float) -> Estimate:
+    """Wilson's interval. For a mean of several outcomes on each image, it errs on the wide side."""
+    share = percent / 100
     middle = (share + Z**2 / (2 * count)) / (1 + Z**2 / count)
     half = Z * (share * (1 - share) / count + Z**2 / (4 * count**2)) ** 0.5 / (1 + Z**2 / count)
-    return Estimate(
-        100 * int(right.sum()) / count,
-        max(0, 100 * (middle - half)),
-        min(100, 100 * (middle + half)),
-    )
+    return Estimate(percent, max(0, 100 * (middle - half)), min(100, 100 * (middle + half)))
+
+
+def paired(first: Array, second: Array) -> Estimate:
+    """The mean difference in points, on the images that both have.
+
+    Half an image is added each way, so that few images that happen to agree prove nothing.
+    """
+    count = min(len(first), len(second))
+    change = 100 * (first[:count].astype(float) - second[:count])
+    mean, half = float(change.mean()), Z * float(count * change.var() + 100**2) ** 0.5 / count
+    return Estimate(mean, max(-100, mean - half), min(100, mean + half))
 
 
 @dataclass(frozen=True)

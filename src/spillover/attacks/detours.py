@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from spillover.attacks.search import Search, Slope, Subject
-from spillover.engine.passes import Engine, Pass, Tuning, has_gradient
+from spillover.engine.devices import own_randomness
+from spillover.engine.passes import Engine, Forward, Pass, Tuning, some_gradient
 from spillover.errors import SpilloverError
 from spillover.models import trained_format, zoo
 from spillover.models.loading import load_model
@@ -19,6 +20,7 @@ SMOOTHING_DRAWS = 4
 SURROGATES = 3
 IMAGENET_SURROGATES = ("resnet18.a1_in1k",)
 LEAST_AGREEMENT = 0.5
+SAME = 0.99
 
 
 def _carried_by(carrier: Tensor, value: Tensor) -> Tensor:
@@ -66,22 +68,27 @@ class PastTheFront(TorchFunctionMode):
 
 
 def straight_through(subject: Subject, images: Tensor) -> list[Slope]:
-    """The ways of passing a gradient on that give one for these images."""
+    """The ways of passing a gradient on that give a new one, for the first of these images."""
 
-    def forward_under(mode: Callable[[Tensor], TorchFunctionMode]) -> Callable[[Tensor], Tensor]:
+    def forward_under(mode: Callable[[Tensor], TorchFunctionMode]) -> Forward:
         def forward(points: Tensor) -> Tensor:
             with mode(points):
                 return subject.model.plain(points)
 
         return forward
 
-    plain = Tuning("fp32", subject.exact.chunk, rewritten=False)
-    with subject.fresh_draw():
-        return [
-            subject.slope(Engine(subject.model.info.name, forward, plain))
-            for forward in map(forward_under, (PastTheFront, ThroughSteps))
-            if has_gradient(forward, images[:2])
-        ]
+    def gradient(forward: Forward) -> Tensor:
+        with own_randomness(images.device, 0):
+            return some_gradient(forward, images[:2]).flatten()
+
+    known, found = [gradient(subject.model.plain)], []
+    for forward in map(forward_under, (PastTheFront, ThroughSteps)):
+        new = gradient(forward)
+        if new.any() and not any(F.cosine_similarity(new, old, 0, 1e-30) > SAME for old in known):
+            plain = Tuning("fp32", subject.exact.chunk, rewritten=False)
+            found.append(subject.slope(Engine(subject.model.info.name, forward, plain)))
+            known.append(new)
+    return found
 
 
 def _judged_by(subject: Subject, steer: Slope) -> Slope:

@@ -22,7 +22,7 @@ from spillover.models.info import Doubt
 from spillover.threat import Norm, Threat
 
 USUAL_PASSES = 30
-RESTART_STEPS = (20, 100)
+FIRST_STEPS, STEPS = 20, 100
 FIRST_QUERIES, QUERIES = 500, 5000
 # Shares of its gap that an image must have closed, for the long searches and for the last.
 HOPEFUL, NEAR = 0.3, 0.8
@@ -87,17 +87,18 @@ class Cascade:
         if surrogates:
             follow("transfer", lambda: [detours.transferred(subject, surrogates, self.images)])
         if self.has_gradient:
+            # Each step on a random model takes many passes.
+            short, long = (2, 0) if subject.is_random else (RIVALS, RIVALS)
             with search.stage("restarts", left()):
-                restart(search, self.logits, left(), RESTART_STEPS[0])
-                restart(
-                    search, self.logits, self._closer(search, left(), HOPEFUL), RESTART_STEPS[1]
-                )
+                restart(search, self.logits, left(), FIRST_STEPS, short)
+                restart(search, self.logits, self._closer(search, left(), HOPEFUL), STEPS, long)
         with search.stage("square", left()):
             # Afresh as well as from the best point, since the best point can be a trap.
             try_squares(search, left(), FIRST_QUERIES)
             try_squares(search, left(), FIRST_QUERIES, from_best=True)
-            try_squares(search, self._closer(search, left(), HOPEFUL), QUERIES)
-            try_squares(search, self._closer(search, left(), NEAR), QUERIES, from_best=True)
+            if not (subject.is_random and self.has_gradient):
+                try_squares(search, self._closer(search, left(), HOPEFUL), QUERIES)
+                try_squares(search, self._closer(search, left(), NEAR), QUERIES, from_best=True)
 
     def _closer(self, search: Search, rows: Tensor, share: float) -> Tensor:
         """Those that have closed this share of their gap, or whose margin never moved."""
@@ -180,7 +181,7 @@ def apgd(
     images: Tensor,
     labels: Tensor,
     eps: Budget,
-    steps: int = 100,
+    steps: int = STEPS,
     *,
     norm: Norm = "linf",
     rivals: Annotated[int, Field(ge=0)] = RIVALS,

@@ -72,16 +72,21 @@ def margin_toward(logits: Tensor, pairs: Tensor) -> Tensor:
     return logits.gather(1, pairs).diff()[:, 0].where(pairs[:, 0] != pairs[:, 1], toward_any)
 
 
-def has_gradient(forward: Forward, images: Tensor) -> bool:
+def some_gradient(forward: Forward, images: Tensor) -> Tensor:
+    """Of a fixed mix of the outputs; zero where there is none."""
     with torch.inference_mode(False), torch.enable_grad():
         images = images.detach().clone().requires_grad_()
         try:
             output = forward(images)
             weights = torch.arange(output.numel()).sin().view(output.shape).to(output)
-            return bool(torch.autograd.grad(output, images, weights)[0].any())
+            return torch.autograd.grad(output, images, weights)[0]
         except RuntimeError:
             # torch's word for an output that is cut off, and for an operator with no derivative.
-            return False
+            return torch.zeros_like(images)
+
+
+def has_gradient(forward: Forward, images: Tensor) -> bool:
+    return bool(some_gradient(forward, images).any())
 
 
 class Pass(NamedTuple):

@@ -224,25 +224,24 @@ def agreement(summary: Summary) -> Iterator[Plot]:
 def audit_bars(summary: Summary) -> Iterator[Plot]:
     if not (card := summary.audit):
         return
+    rivals = card.propensities[card.propensities.surrogate != card.model]
     for name, frame, column, label in (
         ("resistance", card.resistance, "accuracy", "audited model's accuracy (%)"),
-        ("propensity", card.propensities, "success_rate", "success rate on the panel (%)"),
+        ("propensity", rivals, "success_rate", "success rate on the panel (%)"),
     ):
         if frame.empty:
             continue
         figure = new_figure(4.5 + inches_for(frame.surrogate), 0.8 + 0.26 * len(frame))
-        ax, own = figure.add_subplot(), (frame.surrogate == card.model).tolist()
+        ax, caption = figure.add_subplot(), f"{name.capitalize()}, by surrogate."
         colours = [TRAINING_COLOURS.get(training, GREY) for training in frame.training]
-        bars = ax.barh(
-            range(len(frame)), frame[column], color=colours, hatch=["//" * o for o in own]
-        )
-        notes = zip(frame[column], frame.training, strict=True)
-        ax.bar_label(bars, [f"{value:.0f} {training}" for value, training in notes], padding=3)
+        ax.barh(range(len(frame)), frame[column], color=colours)
+        for place, (value, training) in enumerate(zip(frame[column], frame.training, strict=True)):
+            ax.text(103, place, f"{value:.0f} {training}", va="center")
+        if "audited" in frame:
+            ax.plot(frame.audited, range(len(frame)), "k|", ms=13, mew=2)
+            caption += " The mark is the audited model's, on the same targets."
         ax.set_yticks(range(len(frame)), map(short, frame.surrogate))
-        ax.set(xlim=(0, 115), xticks=range(0, 101, 20), xlabel=label, ylim=(len(frame) - 0.4, -0.6))
-        caption = f"{name.capitalize()}, by surrogate." + " The audited model is hatched." * any(
-            own
-        )
+        ax.set(xlim=(0, 118), xticks=range(0, 101, 20), xlabel=label, ylim=(len(frame) - 0.4, -0.6))
         yield Plot(name, "Audit", caption, figure)
 
 

@@ -10,7 +10,7 @@ import jinja2
 
 from spillover.analysis.audit import gained_no_robustness
 from spillover.analysis.summary import Summary
-from spillover.files import write_atomically, write_json
+from spillover.files import read_json, write_atomically, write_json
 from spillover.models import trained_format
 from spillover.report import charts, heatmaps, pictures
 from spillover.report.formats import numeric_columns, to_csv, to_latex
@@ -125,7 +125,7 @@ def _write_page(folder: Path, plots: Iterable[Plot], tables: list[Table], **text
 def _replace_files(folder: Path, files: dict[str, bytes | str]) -> None:
     """A figure of an earlier study must not pass for this one's; a user's own files stay."""
     index = folder / WRITTEN
-    for name in set(json.loads(index.read_bytes()) if index.exists() else ()) - files.keys():
+    for name in set(read_json(index) if index.exists() else ()) - files.keys():
         if Path(name).parent.name in {"figures", "tables"}:
             (folder / Path(name).parent.name / Path(name).name).unlink(missing_ok=True)
     write_json(index, list(files))

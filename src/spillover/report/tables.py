@@ -14,7 +14,7 @@ from spillover.analysis.summary import Summary
 from spillover.names import distinct, safe_name
 from spillover.report.formats import show
 from spillover.report.scorecard import scorecard_of
-from spillover.report.wording import behind, claims_in_words, title_of
+from spillover.report.wording import STAGES, behind, claims_in_words, doubts_in_words, title_of
 from spillover.threat import Threat
 
 MARKS = "* white-box; † shared weights or architecture. Neither enters a mean."
@@ -48,7 +48,7 @@ def _flat(frame: pd.DataFrame) -> pd.DataFrame:
 def _text(frame: pd.DataFrame, digits: int = 1) -> pd.DataFrame:
     """An estimate's three columns become one, and budgets are written in levels."""
     frame = frame.copy()
-    for name in [name for name in ("accuracy", "effect") if f"{name}_low" in frame]:
+    for name in [name for name in ("accuracy", "effect", "difference") if f"{name}_low" in frame]:
         bounds = frame.pop(f"{name}_low"), frame.pop(f"{name}_high")
         places = [3 if claim == "7" else digits for claim in frame.get("claim", frame[name])]
         frame[name] = [
@@ -56,7 +56,7 @@ def _text(frame: pd.DataFrame, digits: int = 1) -> pd.DataFrame:
             for value, low, high, place in zip(frame[name], *bounds, places, strict=True)
         ]
     if "eps" in frame:
-        threats = map(Threat, frame.pop("norm"), frame["eps"])
+        threats = map(Threat, frame.pop("norm"), frame["eps"].astype(float))
         frame["eps"] = ["" if pd.isna(threat.eps) else str(threat) for threat in threats]
     if "defence" in frame and not frame["defence"].any():
         del frame["defence"]
@@ -152,18 +152,38 @@ def _audit(summary: Summary) -> Iterator[Table]:
     if not (card := scorecard_of(summary)):
         return
     how = f"Per image, the worst of {', '.join(card.attacks)} at {card.threat}."
+    robust = f", and under cascade at {Threat('linf', card.robust_eps)}" if card.robust_eps else ""
     parts = {
         "scorecard": (card.summary(), f"Scorecard of {card.model}", f"{card.n:,} images."),
+        "comparison": (
+            card.comparison.assign(norm=card.norm),
+            "Side by side",
+            f"On the same images. The difference is {card.model} (audited) less the other model.",
+        ),
+        "panel": (card.panel, "The panel", f"Each member's accuracy (%) clean{robust}."),
         "resistance": (card.resistance, "Resistance: its accuracy under each surrogate", how),
         "propensity": (
             card.propensities,
-            "Propensity: each surrogate's success rate on the panel",
-            how,
+            "Propensity: each surrogate's success rate, beside the audited model's",
+            f"{how} Both figures of a row are on the same targets: those related to neither.",
         ),
     }
     for name, (frame, title, caption) in parts.items():
         if len(frame):
             yield Table(name, "Audit", title, caption, frame, _text(frame), True)
+
+
+def _stages(summary: Summary) -> Iterator[Table]:
+    rows = [
+        [behind(*cell.model), cell.attack, cell.eps, cell.norm, stage, *counts]
+        for cell in summary.white_box
+        for stage, counts in cell.stages.items()
+    ]
+    if rows:
+        columns = ["model", "attack", "eps", "norm", "stage", "images", "broken"]
+        frame, title = pd.DataFrame(rows, columns=columns), "What each stage of the attack broke"
+        caption = " ".join([STAGES, *doubts_in_words(summary)])
+        yield Table("stages", "White-box", title, caption, frame, _text(frame))
 
 
 def _mechanism(summary: Summary) -> Iterator[Table]:
@@ -240,4 +260,4 @@ def all_tables(summary: Summary) -> list[Table]:
                 not summary.audit,
             )
         )
-    return [*found, _claims(summary), *_mechanism(summary), _models(summary)]
+    return [*found, *_stages(summary), _claims(summary), *_mechanism(summary), _models(summary)]

@@ -20,6 +20,28 @@ STATEMENTS = {
     "6b": "mig-shared is no weaker than mig (within 1 point)",
     "7": "AT models' attributions agree more than ST models' do",
 }
+STAGES = (
+    "Steps go to the images that came close. Later stages run on every image if the gradient is in "
+    "doubt, and otherwise on those whose own gradient did not predict the loss."
+)
+DOUBTS = {
+    "no gradient": "it has none, so the figure rests on other gradients and on queries",
+    "random": "the model is random",
+    "unfaithful": "it does not predict how the loss changes",
+    "queries": "a few queries get nearly as far",
+    "smoothed": "a smoothed gradient gets further",
+    "straight-through": "a straight-through gradient gets further",
+    "unbounded": "even a huge budget leaves images standing",
+}
+
+
+def doubts_in_words(summary: Summary) -> list[str]:
+    doubted = {(c.attack, c.model): c.doubts for c in summary.white_box if c.doubts}
+    return [
+        f"{attack} did not trust the gradient of {behind(*model)}: "
+        f"{'; '.join(DOUBTS[doubt] for doubt in doubts)}."
+        for (attack, model), doubts in doubted.items()
+    ]
 
 
 def behind(name: str, defence: str) -> str:
@@ -41,7 +63,7 @@ def finding(summary: Summary) -> list[str]:
     if card := scorecard_of(summary):
         return audit_sentences(card)
     main = _transfer(summary, summary.matrices[0]) if summary.matrices else _white_box(summary)
-    return _twins(summary) + main + _mechanism(summary)
+    return _twins(summary) + main + doubts_in_words(summary)[:MOST_NAMED] + _mechanism(summary)
 
 
 def _twins(summary: Summary) -> list[str]:

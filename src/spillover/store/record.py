@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from spillover.errors import SpilloverError
 from spillover.files import write_atomically
-from spillover.models.info import ModelInfo
+from spillover.models.info import Doubt, ModelInfo
 from spillover.store.run_folder import PICTURES, RunFolder, read_arrays, write_arrays
 from spillover.threat import Threat
 
@@ -51,6 +51,8 @@ class Cell:
     queries: float | None = None
     stages: dict[str, list[int]] = field(default_factory=dict)
     """For each stage of the attack: the images that it met, and those that it broke."""
+    doubts: list[Doubt] = field(default_factory=list)
+    """Why the attack did not trust the model's gradient."""
 
     @property
     def threat(self) -> Threat | None:

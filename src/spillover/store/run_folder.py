@@ -1,7 +1,6 @@
 """A run folder's cache. A file's name says all that decided its content, so it is never stale."""
 
 import io
-import json
 import zipfile
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -13,7 +12,7 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from spillover.errors import SpilloverError
-from spillover.files import owning, read_versioned, write_atomically, write_json
+from spillover.files import damaged, owning, read_json, read_versioned, write_atomically, write_json
 
 FORMAT = 2
 PICTURES = "pictures"
@@ -30,25 +29,14 @@ def read_arrays(file: Path, *names: str) -> dict[str, NDArray[Any]]:
     try:
         with np.load(file) as arrays:
             return {name: arrays[name] for name in names or arrays.files if name in arrays}
-    except (ValueError, EOFError, TypeError, zipfile.BadZipFile):
-        raise _damaged(file) from None
+    except (ValueError, EOFError, TypeError, NotImplementedError, zipfile.BadZipFile):
+        raise damaged(file) from None
 
 
 def write_arrays(file: Path, arrays: Arrays) -> None:
     buffer = io.BytesIO()
     np.savez(buffer, **arrays)  # type: ignore[arg-type]
     write_atomically(file, buffer.getbuffer())
-
-
-def _damaged(file: Path) -> SpilloverError:
-    return SpilloverError(f"{file} is damaged. Delete it and run again.")
-
-
-def _read_choice(file: Path) -> Any:
-    try:
-        return json.loads(file.read_bytes())
-    except ValueError:
-        raise _damaged(file) from None
 
 
 class RunFolder:
@@ -95,9 +83,9 @@ class RunFolder:
         file = self.path / "choices" / f"{name}.json"
         file.parent.mkdir(exist_ok=True)
         with FileLock(file.with_name(f".{name}.lock")):
-            if not (file.exists() and holds(_read_choice(file))):
+            if not (file.exists() and holds(read_json(file))):
                 write_json(file, decide())
-            return _read_choice(file)
+            return read_json(file)
 
     def remembered(self, prefix: str) -> list[Any]:
-        return [*map(_read_choice, sorted((self.path / "choices").glob(f"{prefix}*.json")))]
+        return [*map(read_json, sorted((self.path / "choices").glob(f"{prefix}*.json")))]

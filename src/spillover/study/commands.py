@@ -22,6 +22,10 @@ from spillover.training.plan import load_training_images, make_plan
 from spillover.training.recipes import Method
 
 Out = str | os.PathLike[str]
+GATE_KEYS = (
+    "min_resistance", "max_propensity", "min_clean", "min_white_box", "white_box_eps",
+    "max_regression",
+)  # fmt: skip
 
 
 def _given(**values: Any) -> dict[str, Any]:
@@ -77,37 +81,43 @@ def explain(
     return Study(data=data, explain=table, **settings).run(out)
 
 
-def audit(
+def audit_study(
     model: Any,
     data: Any,
     *,
-    out: Out,
     panel: Sequence[Any] = (),
     train_panel: bool | Sequence[str] = False,
     attacks: Any = None,
     eps: Any = None,
-    min_resistance: float | None = None,
-    max_propensity: float | None = None,
     **settings: Any,
-) -> Results:
-    """What the model resists and what it lets others attack; see `Results.scorecard`.
-
-    `train_panel` is True, or the names of the backbones to fine-tune.
-    """
+) -> Study:
+    """The study that `audit` runs."""
     backbones = BACKBONES if train_panel is True else train_panel or ()
     budgets = eps if eps is None or isinstance(eps, list | tuple) else [eps]
     if budgets and len(budgets) > 1:
         raise SpilloverError("An audit transfers at one budget. For several, use `transfer`.")
-    settings = audit_settings(
-        model,
-        settings | {"data": data},
-        panel if isinstance(panel, list | tuple) else [panel],
-        [backbones] if isinstance(backbones, str) else backbones,
-        _given(attacks=attacks, eps=budgets),
-        _given(min_resistance=min_resistance, max_propensity=max_propensity),
+    gates = {key: settings.pop(key) for key in GATE_KEYS if key in settings}
+    return Study(
+        **audit_settings(
+            model if isinstance(model, list | tuple) else [model],
+            settings | {"data": data},
+            panel if isinstance(panel, list | tuple) else [panel],
+            [backbones] if isinstance(backbones, str) else backbones,
+            _given(attacks=attacks, eps=budgets),
+            _given(**gates),
+        )
     )
-    study = Study(**settings)
-    say(f"From scratch, this audit takes about {show_duration(study.estimate().seconds.sum())}.")
+
+
+def audit(model: Any, data: Any, *, out: Out, **settings: Any) -> Results:
+    """What a model resists and what it lets others attack; see `Results.scorecard`.
+
+    Further models in a list stand beside the first, which alone is gated. `train_panel` is True,
+    or the names of the backbones to fine-tune.
+    """
+    study = audit_study(model, data, **settings)
+    if not (Path(out).expanduser() / "jobs").exists():
+        say(f"This audit takes about {show_duration(study.estimate().seconds.sum())}.")
     return study.run(out)
 
 

@@ -1,6 +1,7 @@
 """The study behind an audit: the panel, and the tables that the scorecard reads."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from spillover import ranks
@@ -10,12 +11,17 @@ from spillover.data.labels import LabelSpace
 from spillover.data.sources import open_data
 from spillover.errors import SpilloverError
 from spillover.models import trained_format, zoo
-from spillover.models.adapters import OnnxNetwork
 from spillover.models.loading import check_class_count, load_model
 from spillover.progress import say
+from spillover.study.plan.config import StudyConfig
+from spillover.study.plan.roster import Roster
+from spillover.threat import LEVELS, Threat
 
 IMAGES = 1000
-WHITE_BOX_BUDGETS = [level / 255 for level in (1, 2, 4, 8, 16)]
+# For the checks on the panel, and for white-box lines that need thousands of queries an image.
+FEW_IMAGES = 128
+WHITE_BOX_LEVELS = (1, 2, 4, 8, 16)
+LEAST_ROBUST_LEVELS = 4
 # None wins everywhere, so each image takes the worst of them.
 TRANSFER_ATTACKS = ["mig-warp", "mig-fast", "pgd-paper"]
 IMAGENET_PANEL = (*zoo.PAPER_SURROGATES, "robust/resnet18-eps4", "robust/resnet50-eps4")
@@ -24,37 +30,80 @@ PANEL_BUDGET = 4 / 255
 
 
 def audit_settings(
-    model: Any,
+    models: Sequence[Any],
     settings: dict[str, Any],
     panel: Sequence[Any],
     backbones: Sequence[str],
     transfer: dict[str, Any],
-    thresholds: dict[str, Any],
+    gates: dict[str, Any],
 ) -> dict[str, Any]:
-    loaded = load_model(model, device="cpu" if isinstance(model, str) else None)
-    differentiable = not isinstance(loaded.network, OnnxNetwork)
+    models = [m for each in models for m in _one_by_one(each)]
+    norm = settings.get("norm", "linf")
+    transfer = {"attacks": TRANSFER_ATTACKS} | transfer
+    audit = {"model": models[0], "others": models[1:]} | gates
+    # Whatever the settings can be refused for comes before any model is loaded.
+    first = {"transfer": transfer | {"surrogates": models, "targets": models}, "audit": audit}
+    config = StudyConfig.checked(settings | first)
+    threat, roster = Threat(norm, config.transfer[0].eps[0]), Roster(config)
+    listing = open_data(settings["data"])
+    own_size = load_images(listing, listing.labels[:1] * 0, skip_corrupt=True).sizes[0].tolist()
+
+    def examine(model: Any) -> tuple[bool, LabelSpace, int]:
+        sources = [roster.sources[member] for member in roster.members(roster.names([model])[0])]
+        loaded = load_model(sources if len(sources) > 1 else sources[0], device="cpu")
+        shape = (3, *([loaded.size] * 2 if loaded.size else own_size))
+        outputs = check_class_count(loaded, shape)
+        classes = loaded.info.classes or (listing.classes if outputs != 1000 else None)
+        return loaded.has_gradient(shape), LabelSpace(outputs, classes), math.prod(shape)
+
+    has_gradient, (space, *_), (values, *_) = zip(*map(examine, models), strict=True)
     panel, missing, train = list(panel), list[str](), []
     if backbones:
-        table = {"arch": list(backbones), "pretrained": True, "eps": PANEL_BUDGET}
+        table = {"arch": list(backbones), "pretrained": True, "eps": PANEL_BUDGET, "norm": "linf"}
         train = [table | {"size": settings.get("size")}]
         panel += [f"{arch}-{twin}" for arch in backbones for twin in ("st", "at")]
     elif not panel:
-        listing = open_data(settings["data"])
-        own = load_images(listing, listing.labels[:1] * 0, skip_corrupt=True).sizes[0].tolist()
-        outputs = check_class_count(loaded, (3, *([loaded.size] * 2 if loaded.size else own)))
-        classes = loaded.info.classes or (listing.classes if outputs != 1000 else None)
-        panel, missing = ranks.on_first(lambda: _default_panel(LabelSpace(outputs, classes)))
+        panel, missing = ranks.on_first(lambda: _default_panel(space))
 
-    transfer = {"attacks": TRANSFER_ATTACKS} | transfer
-    tables: dict[str, Any] = {"transfer": [transfer | {"surrogates": panel, "targets": [model]}]}
-    if differentiable:
-        everyone = [*panel, model]
-        tables["transfer"] = [transfer | {"surrogates": everyone, "targets": everyone}]
-        tables["robustness"] = [
-            {"models": [model], "eps": [*WHITE_BOX_BUDGETS, *transfer.get("eps", [])]}
+    stated = [config.audit.white_box_eps] if config.audit and config.audit.white_box_eps else []
+    robustness: list[dict[str, Any]] = [
+        {"models": [model], "eps": [*_white_box_budgets(threat), *stated]}
+        | ({} if differentiable or stated else {"limit": FEW_IMAGES})
+        for model, differentiable in zip(models, has_gradient, strict=True)
+    ]
+    transfers = []
+    if panel:
+        per_pixel = threat.eps / (math.sqrt(values) if norm == "l2" else 1)
+        audit["robust_eps"] = max(LEAST_ROBUST_LEVELS, round(per_pixel * LEVELS / 4)) / LEVELS
+        checked = {"linf": [audit["robust_eps"]]}
+        checked[norm] = [*checked.get(norm, []), threat.eps]
+        robustness += [
+            {"models": panel, "norm": own, "eps": budgets, "limit": FEW_IMAGES}
+            for own, budgets in checked.items()
         ]
-    audit = {"model": model, "panel": panel, "missing": missing} | thresholds
-    return {"limit": IMAGES} | settings | tables | {"train": train, "audit": audit}
+        transfers = [transfer | {"surrogates": panel, "targets": [*panel, *models]}] + [
+            transfer | {"surrogates": [model], "targets": [*panel, model]}
+            for model, differentiable in zip(models, has_gradient, strict=True)
+            if differentiable
+        ]
+    tables = {"transfer": transfers, "robustness": robustness, "train": train}
+    return (
+        {"limit": IMAGES}
+        | settings
+        | tables
+        | {"audit": audit | {"panel": panel, "missing": missing}}
+    )
+
+
+def _one_by_one(model: Any) -> list[Any]:
+    return [{name: each} for name, each in model.items()] if isinstance(model, Mapping) else [model]
+
+
+def _white_box_budgets(threat: Threat) -> list[float]:
+    if threat.norm == "linf":
+        return [*(level / LEVELS for level in WHITE_BOX_LEVELS), threat.eps]
+    shares = (level / WHITE_BOX_LEVELS[-1] for level in WHITE_BOX_LEVELS)
+    return [share * threat.eps for share in shares if share * threat.eps >= 1 / LEVELS]
 
 
 def _default_panel(space: LabelSpace) -> tuple[list[str], list[str]]:
@@ -67,8 +116,6 @@ def _default_panel(space: LabelSpace) -> tuple[list[str], list[str]]:
             except SpilloverError as error:
                 say(f"{name} is missing from the panel. {error}")
                 missing.append(name)
-        if not panel:
-            raise SpilloverError("No model of the default panel downloads. Give your own --panel.")
         return panel, missing
     shipped = [
         name
@@ -78,9 +125,4 @@ def _default_panel(space: LabelSpace) -> tuple[list[str], list[str]]:
             LabelSpace(0, tuple(trained_format.read_description(folder)["classes"]))
         )
     ]
-    if not shipped:
-        raise SpilloverError(
-            "There is a default panel for ImageNet's classes and for CIFAR-10's, and this model is "
-            "not known to have either. Give --panel, or --train-panel to fine-tune one."
-        )
     return shipped, []

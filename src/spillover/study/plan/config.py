@@ -93,7 +93,7 @@ class Train(TrainingOptions):
 
 class Robustness(Settings):
     models: list[Model] = Field(min_length=1)
-    attacks: list[Attack] = Field(["pgd"], validate_default=True)
+    attacks: list[Attack] = Field(["cascade"], validate_default=True)
     eps: list[Budget] = Field([level / 255 for level in range(1, 6)], min_length=1, max_length=MOST)
     norm: Norm = "linf"
     limit: Count | None = None
@@ -132,21 +132,41 @@ class Explain(Settings):
     path_points: Steps = 20
 
 
+Percent = Annotated[float | None, Field(ge=0, le=100)]
+
+
 class Audit(Settings):
-    """Which model of the study the scorecard is about, and the gate's thresholds in percent."""
+    """Which models of the study the scorecard is about, and the gates' thresholds in percent."""
 
     model: Model
+    others: list[Model] = Field(default_factory=list)
+    """They stand beside the model, which alone is gated."""
     panel: list[Model] = Field(default_factory=list)
     missing: list[str] = Field(default_factory=list)
-    min_resistance: float | None = Field(None, ge=0, le=100)
-    max_propensity: float | None = Field(None, ge=0, le=100)
+    robust_eps: Budget | None = None
+    """The L-infinity budget at which a member must keep some accuracy, to count as robust."""
+    min_resistance: Percent = None
+    max_propensity: Percent = None
+    min_clean: Percent = None
+    min_white_box: Percent = None
+    white_box_eps: Budget | None = None
+    max_regression: Percent = None
+    """In points, against each of the others."""
 
-    @field_validator("min_resistance", "max_propensity")
+    @field_validator("min_resistance", "max_propensity", "min_clean", "min_white_box")
     @classmethod
     def _percent(cls, value: float | None) -> float | None:
         if value is not None and 0 < value < 1:
             raise ValueError(f"thresholds are in percent: did you mean {100 * value:g}?")
         return value
+
+    @model_validator(mode="after")
+    def _gates_are_whole(self) -> Self:
+        if self.min_white_box is not None and not self.white_box_eps:
+            raise ValueError("min_white_box needs its budget, above 0, as white_box_eps")
+        if self.max_regression is not None and not self.others:
+            raise ValueError("max_regression needs a second model to compare with")
+        return self
 
 
 class StudyConfig(Settings):
@@ -195,6 +215,8 @@ class StudyConfig(Settings):
     def _has_work(self) -> Self:
         if not (self.train or self.robustness or self.transfer or self.explain):
             raise ValueError("a study needs [[train]], [[robustness]], [[transfer]] or [explain]")
+        if self.audit and any(0 in table.eps for table in self.transfer):
+            raise ValueError("an audit at a budget of 0 would pass any model")
         return self
 
     def images_for(self, limit: int | None) -> int | None:
@@ -202,7 +224,7 @@ class StudyConfig(Settings):
 
     def model_references(self) -> Iterator[Model]:
         if self.audit:
-            yield from (self.audit.model, *self.audit.panel)
+            yield from (self.audit.model, *self.audit.others, *self.audit.panel)
         for transfer in self.transfer:
             yield from (*transfer.surrogates, *transfer.targets)
         for robustness in self.robustness:

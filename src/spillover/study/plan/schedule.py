@@ -105,6 +105,9 @@ class Schedule:
         self.defences = {self._labels[d.key]: d for d in (*compressions.values(), *stated)}
         self._compression = {quality: self._labels[d.key] for quality, d in compressions.items()}
         self._fronts = list(dict.fromkeys([(), *((self._labels[d.key],) for d in stated)]))
+        audit, names = config.audit, self.roster.names
+        audited = names([audit.model, *audit.others]) if audit else []
+        self._stays_bare = set(names(audit.panel if audit else ())) - set(audited)
         for transfer in config.transfer:
             self._add_transfer(transfer)
         for robustness in config.robustness:
@@ -120,7 +123,11 @@ class Schedule:
 
     def _defended(self, names: list[str], jpeg: int | None = None) -> tuple[Model, ...]:
         first = (self._compression[jpeg],) if jpeg else ()
-        return tuple(Model(name, first + front) for name in names for front in self._fronts)
+        return tuple(
+            Model(name, first + front)
+            for name in names
+            for front in ([()] if name in self._stays_bare else self._fronts)
+        )
 
     def _add_transfer(self, table: Transfer) -> None:
         names, limit = self.roster.names(table.targets), self.config.images_for(table.limit)

@@ -17,7 +17,7 @@ from spillover.study.plan.schedule import Schedule
 from spillover.user_code import look_in
 
 PRESETS = Path(__file__).parents[1] / "presets"
-MODEL_KEYS = ("surrogates", "targets", "models", "model", "panel")
+MODEL_KEYS = ("surrogates", "targets", "models", "model", "others", "panel")
 
 
 def preset_names() -> list[str]:

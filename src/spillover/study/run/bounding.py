@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -26,10 +27,9 @@ def tightened(cells: list[Cell], tables: Collection[Cell], labels: Indices) -> l
             rivals = [cell for cell in own if cell.eps == eps]
             largest = max(rivals, key=lambda cell: len(cell.images))
             found = _with_breaks(largest, [c for c in own if (c.eps or 0) <= eps], labels)
-            costs = {cost: _total(rivals, cost) for cost in ("passes", "queries")}
-            worst.append(
-                replace(largest, attack=WORST, predictions=found, rms=None, stages={}, **costs)  # type: ignore[arg-type]
-            )
+            own_facts: dict[str, Any] = {"rms": None, "stages": {}, "doubts": []}
+            own_facts |= {cost: _total(rivals, cost) for cost in ("passes", "queries")}
+            worst.append(replace(largest, attack=WORST, predictions=found, **own_facts))
     return cells + worst
 
 

@@ -21,7 +21,9 @@ from spillover.engine.devices import upload
 from spillover.engine.passes import as_floats, to_tensor
 from spillover.files import key_of
 from spillover.models.classifier import Classifier
+from spillover.progress import say
 from spillover.store.record import NOISE
+from spillover.study.plan.attack_plans import AttackPlan
 from spillover.study.plan.schedule import Job, Row, jobs_of
 from spillover.study.run.guarding import guarded
 from spillover.study.run.sample import Sample
@@ -121,6 +123,7 @@ class Crafting:
                 "passes": outcome.passes / self.members,
                 "queries": outcome.queries / self.members,
                 "stages": json.dumps(outcome.stages),
+                "doubts": json.dumps(self._survey(model).get("doubts", [])),
             }
             if model and self.job.white_box:
                 own["squares"] = mean_squares(pixels, clean)
@@ -142,22 +145,38 @@ class Crafting:
         goals: Indices = (sample.labels[rows] + 1 + draws % (space.outputs - 1)) % space.outputs
         return goals
 
+    def _arguments(self, attack: AttackPlan) -> dict[str, Any]:
+        arguments = dict(attack.arguments)
+        if self.norm != "linf" and attack.takes_norm:
+            arguments["norm"] = self.norm
+        if self._pool:
+            arguments["pool"] = self.sample.tensors(self._pool)
+        return arguments
+
+    def _survey(self, model: Classifier | None) -> dict[str, Any]:
+        """What the attack finds out about the whole model, once, on a fixed sample."""
+        attack, rows = self.attack, self._surveyed
+        if not (attack and rows and (survey := attack.declared.survey)):
+            return {}
+
+        def decide() -> dict[str, Any]:
+            given = *self.sample.tensors(rows), self.job.threats, not self.config.floats
+            found: dict[str, Any] = survey(model, *given, **self._arguments(attack))
+            if found.get("doubts"):
+                say(f"{attack.label} doubts the gradient of {self.job.model}, so it is slower.")
+            return found
+
+        return dict(self.workspace.folder.remember(f"survey-{self.key}", decide))
+
     def _outcomes(self, model: Classifier | None, images: Tensor, labels: Tensor) -> list[Outcome]:
         """One for each budget."""
         attack, threats, seed = self.attack, self.job.threats, self.config.seed
         if attack is None or model is None:
             noisy = attacks.noise(images, threats[0].eps, seed, norm=self.norm, grey=self.grey)
             return [Outcome(noisy, 0, 0)]
-        arguments, declared = dict(attack.arguments), attack.declared
-        if self.norm != "linf" and attack.takes_norm:
-            arguments["norm"] = self.norm
-        if self._pool:
-            arguments["pool"] = self.sample.tensors(self._pool)
+        arguments, declared = self._arguments(attack), attack.declared
         if self.job.is_table and declared.table:
-            if self._surveyed and declared.survey:
-                surveyed, in_8_bits = self.sample.tensors(self._surveyed), not self.config.floats
-                survey = partial(declared.survey, model, *surveyed, threats, in_8_bits, **arguments)
-                arguments["survey"] = self.workspace.folder.remember(f"survey-{self.key}", survey)
+            arguments |= {"survey": self._survey(model)} if self._surveyed else {}
             return declared.table(
                 model, images, labels, threats, not self.config.floats, **arguments
             )
@@ -186,7 +205,7 @@ class Crafting:
         def load(rows: range) -> list[Pixels]:
             return [read(rows, "pixels")["pixels"]]
 
-        facts = "digest", "passes", "queries", "stages", "predictions", "squares"
+        facts = "digest", "passes", "queries", "stages", "doubts", "predictions", "squares"
         stored = [read(rows, *facts) for rows in self.shards]
 
         def gathered(name: str) -> Any:
@@ -217,4 +236,5 @@ class Crafting:
             gathered("predictions"),
             gathered("squares"),
             stages,
+            json.loads(str(stored[0].get("doubts", "[]"))),
         )

@@ -78,7 +78,7 @@ def _cells(
         yield Cell(
             name, target.name, images.attack, images.eps, role(target), images.images,
             scores[images, target], rms, images.passes, images.goals, images.norm, target.defence,
-            images.queries, dict(images.stages),
+            images.queries, dict(images.stages), list(images.doubts),
         )  # fmt: skip
 
 
@@ -133,7 +133,8 @@ def _audit(workspace: Workspace) -> dict[str, Any] | None:
     if audit is None:
         return None
     models = {"model": names([audit.model])[0], "panel": names(audit.panel)}
-    return audit.model_dump(exclude=set(models)) | models
+    models["others"] = [name for name in names(audit.others) if name != models["model"]]
+    return dict(audit) | models
 
 
 def _environment(workspace: Workspace) -> dict[str, str]:

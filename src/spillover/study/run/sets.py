@@ -1,6 +1,6 @@
 """One kind of set for clean, noisy, crafted and imported images. It lists the images it holds."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from spillover.data.listing import Indices
 from spillover.data.pixels import Pixels
-from spillover.models.info import ModelInfo
+from spillover.models.info import Doubt, ModelInfo
 from spillover.store.record import CLEAN
 from spillover.study.plan.schedule import Model, Row
 from spillover.study.run.sample import Sample
@@ -47,6 +47,7 @@ class ImageSet:
     """A white-box set is scored as it is made, and keeps only these, and its first images."""
     squares: Pixels | None = None
     stages: Mapping[str, list[int]] = field(default_factory=dict)
+    doubts: Sequence[Doubt] = ()
 
     @property
     def images(self) -> Indices:
