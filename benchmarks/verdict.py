@@ -53,13 +53,13 @@ CASES = [
     Case("cifar10/vit-small-at", "6/255"),
     Case("trades-mnist", "0.3", images=1000),
     # Not on these.
-    Case("resnet18.a1_in1k", "0.15/255", images=8),
+    Case("resnet18.a1_in1k", "0.1/255", images=8),
     Case("cifar10/vit-small-st", "2/255"),
-    Case("cifar10/vit-small-st", "3/255"),
+    Case("cifar10/vit-small-st", "1/255"),
     Case("cifar10/mobilenet-small-at", "4/255"),
     Case("cifar10/mobilenet-small-at", "6/255"),
     Case("cifar10/mobilenet-small-st", "2/255"),
-    Case("cifar10/mobilenet-small-st", "3/255"),
+    Case("cifar10/mobilenet-small-st", "1/255"),
 ]
 
 

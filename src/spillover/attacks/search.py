@@ -47,12 +47,12 @@ class Subject:
     def groups(self, images: Tensor, labels: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Large, because the last stages meet only a few images of each."""
         size = max(self.fast.chunk, GROUP_VALUES // math.prod(self.shape))
-        for own_images, own_labels in zip(images.split(size), labels.split(size), strict=True):
-            # Copied, because tensors made under inference_mode cannot enter a backward pass.
-            yield (
-                own_images.to(self.model.device, copy=True).contiguous(),
-                own_labels.to(self.model.device, copy=True),
-            )
+        return map(self.own, images.split(size), labels.split(size))
+
+    def own(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Copied, because tensors made under inference_mode cannot enter a backward pass."""
+        device = self.model.device
+        return images.to(device, copy=True).contiguous(), labels.to(device, copy=True)
 
     def fresh_draw(self) -> AbstractContextManager[Any]:
         if not self.is_random:
@@ -148,9 +148,6 @@ class Search:
         last = torch.full_like(self.labels, -1).scatter_reduce(0, rows[places], places, "amax")
         places = last[last >= 0]
         self.best[rows[places]] = points[places]
-
-    def look_at(self, rows: Tensor, points: Tensor) -> Tensor:
-        return self.offer(rows, points, self.subject.logits(self.subject.exact, points))
 
     def begin(self) -> Tensor:
         """Sets aside the images that are wrong as they are, and gives the clean logits."""

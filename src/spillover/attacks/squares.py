@@ -97,13 +97,17 @@ PROPOSALS: dict[type[Ball], tuple[Start, Move]] = {
 }
 
 
-def try_squares(search: Search, rows: Tensor, queries: int, from_best: bool = False) -> None:
+def try_squares(
+    search: Search, rows: Tensor, queries: int, from_best: bool = False, exact: bool = True
+) -> None:
+    """Its late gains are smaller than bf16's error, so only a short search can do without fp32."""
+    engine = search.subject.exact if exact else search.subject.fast
     start, move = PROPOSALS[type(search.ball)]
     height, width = search.ball.clean.shape[2:]
-    for active in rows.split(CHUNKS_PER_GROUP * search.subject.exact.chunk) if len(rows) else ():
+    for active in rows.split(CHUNKS_PER_GROUP * engine.chunk) if len(rows) else ():
         ball, dice = search.ball.of(active), search.dice.for_now(active)
         points = search.best[active] if from_best else start(ball, dice)
-        margin = search.look_at(active, points)
+        margin = search.offer(active, points, search.subject.logits(engine, points))
         for query in range(queries // search.subject.draws - 1):
             if len(left := search.standing[active].nonzero()[:, 0]) < len(active):
                 if not len(left):
@@ -113,7 +117,7 @@ def try_squares(search: Search, rows: Tensor, queries: int, from_best: bool = Fa
             share = FIRST_SHARE / 2 ** bisect.bisect_left(HALVINGS, query)
             side = max(1, min(round(math.sqrt(share * height * width)), height, width))
             changed = move(ball, dice, points, side)
-            found = search.look_at(active, changed)
+            found = search.offer(active, changed, search.subject.logits(engine, changed))
             # Ties are taken too, so that it wanders where the model is flat.
             points, margin = (
                 changed.where(per_image(found >= margin), points),

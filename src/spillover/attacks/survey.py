@@ -4,20 +4,21 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from spillover.attacks import detours
 from spillover.attacks.ascent import Falling, Pairs, ascend
 from spillover.attacks.narrowing import FIRST_STEPS, Narrowing
-from spillover.attacks.search import Search, Slope
+from spillover.attacks.search import Search, Slope, margin_of
 from spillover.attacks.squares import try_squares
 from spillover.models.info import Doubt
 from spillover.threat import Threat
 
 PROBED_IMAGES = 8
-PROBE_QUERIES = 60
+PROBE_QUERIES = 40
 # What a probe may gain, as a share of the gradient's gain, on how many of the images. Sound
 # models give about 0.15 by queries and 1.0 by the other gradients.
-QUERIES_BAR, DETOUR_BAR = (0.4, 1 / 2), (1.15, 1 / 4)
+QUERIES_BAR, DETOUR_BAR = (0.35, 3 / 8), (1.08, 1 / 4)
 HUGE_CHANGE = 0.5
 
 
@@ -25,14 +26,19 @@ def doubts_about(search: Search, narrowing: Narrowing) -> list[Doubt]:
     subject, rows = search.subject, search.left()[:PROBED_IMAGES]
     if not len(rows):
         return []
-    clean, labels, everyone = search.ball.clean[rows], search.labels[rows], torch.arange(len(rows))
-    before, everyone = narrowing.clean_margin[rows], everyone.to(rows.device)
+    clean, labels = search.ball.clean[rows], search.labels[rows]
+    everyone = torch.arange(len(rows), device=rows.device)
+
+    def margin(points: Tensor) -> Tensor:
+        return margin_of(subject.logits(subject.exact, points), labels)
+
+    before = margin(clean)
+    gain = margin(search.best[rows]) - before
 
     def gets_further(probe: Callable[[Search], object], bar: tuple[float, float]) -> bool:
         trial = Search(subject, clean, labels, search.threat, search.in_8_bits)
         probe(trial)
-        allowed = bar[0] * (search.margin[rows] - before) + 2 * narrowing.error[rows]
-        further = trial.margin - before > allowed
+        further = margin(trial.best) - before > bar[0] * gain
         return bool(further.float().mean() >= bar[1] or (further & ~trial.standing).any())
 
     def follow(trial: Search, slope: Slope) -> None:
@@ -43,7 +49,9 @@ def doubts_about(search: Search, narrowing: Narrowing) -> list[Doubt]:
     Narrowing(unbounded, narrowing.logits[rows]).run(unbounded, everyone)
     found: dict[Doubt, bool] = {
         "unfaithful": bool(narrowing.unfaithful[rows].float().mean() > 1 / 4),
-        "queries": gets_further(lambda t: try_squares(t, everyone, PROBE_QUERIES), QUERIES_BAR),
+        "queries": gets_further(
+            lambda t: try_squares(t, everyone, PROBE_QUERIES, exact=False), QUERIES_BAR
+        ),
         "smoothed": gets_further(lambda t: follow(t, detours.smoothed(t)), DETOUR_BAR),
         "straight-through": any(
             gets_further(partial(follow, slope=slope), DETOUR_BAR)

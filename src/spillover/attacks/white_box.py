@@ -27,7 +27,7 @@ FIRST_QUERIES, QUERIES = 500, 5000
 # Shares of its gap that an image must have closed, for the long searches and for the last.
 HOPEFUL, NEAR = 0.3, 0.8
 ENOUGH_SURVIVORS = 4
-SURROGATE_IMAGES = 32
+FIRST_SAMPLE = 32
 
 
 class Cascade:
@@ -63,7 +63,7 @@ class Cascade:
             telling = (s for s in reversed(searches) if s.standing.sum() >= ENOUGH_SURVIVORS)
             with (search := next(telling, searches[0])).stage("survey"):
                 doubts = doubts_about(search, self.narrowing)
-        sample = self.images[:SURROGATE_IMAGES], self.labels[:SURROGATE_IMAGES]
+        sample = self.images[:FIRST_SAMPLE], self.labels[:FIRST_SAMPLE]
         surrogates = detours.likeliest_surrogates(self.subject, *sample) if doubts else []
         return {"doubts": doubts, "surrogates": surrogates}
 
@@ -112,10 +112,14 @@ def cascade_survey(
     model: nn.Module, images: Tensor, labels: Tensor, threats: Sequence[Threat], in_8_bits: bool,
     seed: int = 0, norm: Norm = "linf",
 ) -> dict[str, Any]:  # fmt: skip
+    """On the first images, or on all of them if those leave too few standing."""
     model, images, labels = checked(model, images, labels)
-    subject = Subject(model, images, USUAL_PASSES, seed)
-    group = Cascade(subject, *next(subject.groups(images, labels)), threats, in_8_bits)
-    group.follow_gradient()
+    subject = Subject(model, images[:FIRST_SAMPLE], USUAL_PASSES, seed)
+    for count in (FIRST_SAMPLE, len(images)):
+        group = Cascade(subject, *subject.own(images[:count], labels[:count]), threats, in_8_bits)
+        group.follow_gradient()
+        if count >= len(images) or group.searches[0].standing.sum() >= ENOUGH_SURVIVORS:
+            break
     return group.survey()
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeVar
+from warnings import catch_warnings
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +23,7 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 T = TypeVar("T")
 
 CPU_SIZES, CUDA_SIZES = 8, 4
+CPU_FEWEST = 8
 
 
 class NoGradientError(SpilloverError):
@@ -74,7 +76,7 @@ def margin_toward(logits: Tensor, pairs: Tensor) -> Tensor:
 
 def some_gradient(forward: Forward, images: Tensor) -> Tensor:
     """Of a fixed mix of the outputs; zero where there is none."""
-    with torch.inference_mode(False), torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad(), catch_warnings(action="ignore"):
         images = images.detach().clone().requires_grad_()
         try:
             output = forward(images)
@@ -116,7 +118,11 @@ class Engine:
     def _filled(self, rows: Tensor) -> Tensor:
         """Each new batch size costs a compilation of every kernel, so sizes are rounded up."""
         sizes = 1 if self.tuning.compiled else CUDA_SIZES if rows.is_cuda else CPU_SIZES
-        if self.tuning.rewritten and (spare := -len(rows) % max(1, self.chunk // sizes)):
+        step = max(1, self.chunk // sizes)
+        if rows.is_cpu:
+            # The last steps of a white-box attack meet only a few images.
+            step = min(step, max(CPU_FEWEST, 1 << (len(rows) - 1).bit_length()))
+        if self.tuning.rewritten and (spare := -len(rows) % step):
             return torch.cat([rows, rows[:1].detach().expand(spare, *rows.shape[1:])])
         return rows
 

@@ -31,7 +31,7 @@ from spillover.study.run.sets import GALLERY_IMAGES, ImageSet, Piece, mean_squar
 from spillover.study.run.workspace import Advance, Workspace, complete
 
 POOL_IMAGES = 32
-SURVEY_IMAGES = 32
+SURVEY_IMAGES = 256
 # For choosing a tuning, when an attack does not declare its cost.
 USUAL_PASSES = 10
 
