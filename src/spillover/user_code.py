@@ -1,22 +1,18 @@
-"""A user's own `module:function`: importing it, and noticing when its source changes."""
+"""A user's own `module:function`: importing it, and noticing when what it rests on changes."""
 
 import ast
 import hashlib
 import importlib
 import importlib.util
 import sys
-import sysconfig
 from collections.abc import Callable, Iterator
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from spillover.errors import SpilloverError, first_line
-
-_INSTALLED = [
-    Path(__file__).parent,
-    *(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")),
-]
+from spillover.files import key_of
+from spillover.reads import Digests, is_installed, read_on_import, watching
 
 
 def look_in(folder: Path) -> None:
@@ -34,7 +30,8 @@ def import_function(reference: str, beside: Path | None = None) -> Callable[...,
         look_in(beside)
     importlib.invalidate_caches()
     try:
-        function: Any = reduce(getattr, name.split("."), importlib.import_module(module))
+        imported, _ = watching(lambda: importlib.import_module(module))
+        function: Any = reduce(getattr, name.split("."), imported)
     except Exception as error:
         raise SpilloverError(
             f"Cannot import '{reference}' (as module:function): {first_line(error)}"
@@ -49,11 +46,31 @@ def import_function(reference: str, beside: Path | None = None) -> Callable[...,
     return function  # type: ignore[no-any-return]
 
 
+_read_by_calls: dict[tuple[object, str], Digests] = {}
+
+
+def call_function(
+    function: Callable[..., Any], reference: str, arguments: dict[str, Any]
+) -> tuple[Any, str]:
+    """Its result, and a key to its source, its arguments and the files that it read."""
+    try:
+        result, digests = watching(lambda: function(**arguments))
+    except Exception as error:
+        raise SpilloverError(f"{reference} failed: {first_line(error)}") from error
+    # A function that caches what it reads opens nothing the second time.
+    read = _read_by_calls.setdefault((function, repr(arguments)), {})
+    read |= digests
+    source = source_digest(reference.partition(":")[0])
+    return result, key_of(source, reference, repr(arguments), *map(bytes.hex, read.values()))
+
+
 _as_imported: dict[str, tuple[object, bytes]] = {}
 
 
 def source_digest(module_name: str) -> str:
-    """Covers the module and every module of the user's own that it imports, at any depth."""
+    """Covers the module, every module of the user's own that it imports at any depth, and the
+    files that they read as they were imported.
+    """
     sources: dict[Path, bytes] = {}
     _collect(module_name, sources, installed_too=True)
     return hashlib.sha256(b"\0".join(sources.values())).hexdigest()
@@ -67,15 +84,16 @@ def _collect(name: str, sources: dict[Path, bytes], installed_too: bool = False)
     if spec is None or not spec.origin or not spec.origin.endswith(".py"):
         return
     path = Path(spec.origin)
-    if path in sources or (not installed_too and any(map(path.is_relative_to, _INSTALLED))):
+    if path in sources or (not installed_too and is_installed(path)):
         return
     # Read once per import: an edit not yet loaded must not name the old code's results.
     if name not in _as_imported or _as_imported[name][0] is not spec:
         _as_imported[name] = spec, path.read_bytes()
-    sources[path] = _as_imported[name][1]
-    if installed_too and any(map(path.is_relative_to, _INSTALLED)):
+    source = _as_imported[name][1]
+    sources[path] = b"".join([source, *read_on_import(spec)])
+    if installed_too and is_installed(path):
         return
-    for imported in _imports(ast.parse(sources[path]), spec.parent or ""):
+    for imported in _imports(ast.parse(source), spec.parent or ""):
         _collect(imported, sources)
 
 
