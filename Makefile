@@ -7,7 +7,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 test: dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
 
-test-slow: dev
+test-slow: dev .venv/.tensorflow
 	$(BIN)/pytest -m slow
 
 lint: dev
@@ -25,6 +25,12 @@ $(BIN)/pip:
 
 .venv/.demo: pyproject.toml constraints.txt | $(BIN)/pip
 	$(PIP) --editable '.[demo]'
+	touch $@
+
+# The oracle for Keras models. Its pins conflict with ours, so it has an environment of its own.
+.venv/.tensorflow: | $(BIN)/pip
+	$(PYTHON) -m venv .venv/tensorflow
+	.venv/tensorflow/bin/pip install --quiet tensorflow==2.22.1 tf-keras==2.22.0
 	touch $@
 
 # torchattacks pins a release of requests from 2020, which the tests do not need.

@@ -1,6 +1,9 @@
-"""Classifiers from other libraries: transformers, and ONNX files."""
+"""Networks that another runtime computes, as torch modules: ONNX and Keras."""
 
 import hashlib
+import os
+import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from spillover.data.imagenet import canonical
 from spillover.errors import SpilloverError, first_line, import_extra
-from spillover.models.architectures import kind_of
-from spillover.models.info import ModelInfo, family_of
-from spillover.models.preprocessing import Preprocessing
+from spillover.models.info import Kind
 
-TRANSFORMERS_PREFIX = "transformers:"
+KERAS_SETTINGS = ("torch", "channels_last", "float32")
+
+
+def _is_channels_last(shape: Any) -> bool:
+    return shape[1] not in (1, 3) and shape[3] in (1, 3)
 
 
 class OnnxNetwork(nn.Module):
@@ -30,7 +34,7 @@ class OnnxNetwork(nn.Module):
         (self.input, *others) = self.session.get_inputs()
         if others or len(self.input.shape) != 4 or self.input.type != "tensor(float)":
             raise SpilloverError(f"{path} must take one input: a batch of float32 images.")
-        self.channels_last = self.input.shape[1] not in (1, 3) and self.input.shape[3] in (1, 3)
+        self.channels_last = _is_channels_last(self.input.shape)
         # Large models keep their weights in a file beside the graph, which names it.
         graph = path.read_bytes()
         beside = [p for p in sorted(path.parent.iterdir()) if p.is_file() and p != path]
@@ -55,36 +59,67 @@ class OnnxNetwork(nn.Module):
         return torch.from_numpy(np.concatenate(outputs)[: len(array)]).to(images.device)
 
 
-def open_transformers(reference: str, name: str) -> tuple[nn.Module, Preprocessing, ModelInfo]:
-    library = import_extra("transformers", "transformers")
+def import_keras() -> Any:
+    """Keras takes its backend from the environment, once, as it is imported."""
+    chosen, os.environ["KERAS_BACKEND"] = os.environ.get("KERAS_BACKEND"), "torch"
     try:
-        network, report = library.AutoModelForImageClassification.from_pretrained(
-            reference, output_loading_info=True, dtype=torch.float32, trust_remote_code=False
-        )
-        processor = library.AutoImageProcessor.from_pretrained(reference, trust_remote_code=False)
-    except Exception as error:
-        raise SpilloverError(f"Could not load {reference}: {first_line(error)}") from error
-    if report["missing_keys"]:
-        raise SpilloverError(f"{reference} is not a trained classifier: its head has no weights.")
-    config = network.config
-    names = tuple(config.id2label[index] for index in range(config.num_labels))
-    classes = None if names[0] == "LABEL_0" else canonical(names)
-    family = family_of(config.model_type)
-    info = ModelInfo(name, None, family, kind_of(network), None, classes, config.to_json_string())
-    return network, _processing(processor, reference), info
-
-
-def _processing(processor: Any, reference: str) -> Preprocessing:
-    settings = processor.to_dict()
-    unusual = [k for k in ("rescale_offset", "do_flip_channel_order") if settings.get(k)]
-    if unusual or "data_config" in settings or not settings.get("do_rescale", True):
+        keras = import_extra("keras", "keras")
+    finally:
+        del os.environ["KERAS_BACKEND"]
+        os.environ.update({} if chosen is None else {"KERAS_BACKEND": chosen})
+    found = keras.backend.backend(), keras.backend.image_data_format(), keras.backend.floatx()
+    if found != KERAS_SETTINGS:
         raise SpilloverError(
-            f"{reference} prepares images in a way that is not a mean and a std. "
-            "Wrap it in a factory, in a model card."
+            f"Keras is set to {', '.join(found)}, and must be set to {', '.join(KERAS_SETTINGS)}. "
+            "Set KERAS_BACKEND=torch before anything imports keras; ~/.keras/keras.json holds "
+            "the other two."
         )
-    scale = 255 * settings.get("rescale_factor", 1 / 255)
-    normalises = settings.get("do_normalize", True)
-    mean, std = (settings["image_mean"], settings["image_std"]) if normalises else (0, 1)
-    sides = settings["crop_size"] if settings.get("do_center_crop") else settings["size"]
-    side = sides.get("height") or sides["shortest_edge"]
-    return Preprocessing(np.atleast_1d(mean) / scale, np.atleast_1d(std) / scale, side)
+    return keras
+
+
+class KerasNetwork(nn.Module):
+    """Holds the weights itself, in the model's order. Keras would list them by names that count
+    the layers made so far, which would give one file many digests.
+    """
+
+    def __init__(self, model: Any, source: object) -> None:
+        super().__init__()
+        keras = import_keras()
+        # A subclassed model declares no input.
+        shape = getattr(model, "input_shape", (None, None, None, 3))
+        types = [tensor.dtype for tensor in getattr(model, "inputs", ())]
+        is_batch = isinstance(shape, tuple) and len(shape) in (3, 4)
+        if not is_batch or not all("float" in each for each in types):
+            raise SpilloverError(f"{source} must take one input: a batch of float images.")
+        self.name, self.shape = model.name, shape[1:]
+        self.channels_first = len(shape) == 4 and not _is_channels_last(shape)
+        height, width = shape[2:4] if self.channels_first else shape[1:3]
+        if height != width:
+            raise SpilloverError(f"{source} takes {height}x{width} images, and not square ones.")
+        self.size: int | None = height
+        self.weights = nn.ParameterList(variable.value for variable in model.weights)
+        layers = [type(layer).__name__ for layer in model._flatten_layers()]
+        self.kind: Kind | None = "cnn" if sum("Conv2D" in name for name in layers) > 1 else None
+        self.kind = "vit" if any("Attention" in name for name in layers) else self.kind
+
+        # A function, so that a copy of this module shares the graph and brings its own weights.
+        def run(weights: Iterable[Tensor], images: Tensor) -> Any:
+            pairs = zip(model.weights, weights, strict=True)
+            with keras.device(str(images.device)), keras.StatelessScope(pairs):
+                return model(images, training=False)
+
+        self._run = run
+
+    def forward(self, images: Tensor) -> Any:
+        images = images if self.channels_first else images.permute(0, 2, 3, 1)
+        images = images.squeeze(3) if len(self.shape) == 2 else images
+        sides = zip(self.shape, images.shape[1:], strict=False)
+        if images.ndim - 1 != len(self.shape) or any(a not in (None, b) for a, b in sides):
+            raise ValueError(f"its Keras input has the shape {self.shape}")
+        return self._run(self.weights, images)
+
+
+def adapted(network: Any) -> Any:
+    """A Keras model passes for an nn.Module, but takes other images. The rest are unchanged."""
+    is_keras = "keras" in sys.modules and isinstance(network, sys.modules["keras"].Model)
+    return KerasNetwork(network, network.name) if is_keras else network

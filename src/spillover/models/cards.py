@@ -1,5 +1,6 @@
 """A model card: a TOML file that says how to build a user's model, and how to feed it."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -8,9 +9,8 @@ from pydantic import Field, field_validator, model_validator
 from torch import nn
 
 from spillover.data.imagenet import canonical
-from spillover.errors import SpilloverError, first_line
-from spillover.files import key_of
-from spillover.models.adapters import OnnxNetwork
+from spillover.errors import SpilloverError
+from spillover.models.adapters import KerasNetwork, OnnxNetwork, adapted
 from spillover.models.architectures import find_architecture, kind_of
 from spillover.models.checkpoints import (
     Weights,
@@ -19,13 +19,18 @@ from spillover.models.checkpoints import (
     take_normalisation,
     unwrapped,
 )
+from spillover.models.hub import locate
 from spillover.models.info import Kind, ModelInfo, Training
+from spillover.models.keras_applications import KERAS, open_application
+from spillover.models.keras_files import KERAS_FILES, open_keras_file
 from spillover.models.preprocessing import Preprocessing
+from spillover.models.published import is_published, open_published
+from spillover.models.zero_shot import check_prompt
 from spillover.named import Named
 from spillover.settings import Settings
-from spillover.user_code import import_function, look_in, source_digest
+from spillover.user_code import call_function, import_function, look_in
 
-HUB = "hf://"
+Parts = tuple[nn.Module, Preprocessing, ModelInfo]
 
 
 class Card(Settings):
@@ -44,6 +49,7 @@ class Card(Settings):
     family: str | None = None
     kind: Kind | None = None
     classes: list[str] = Field(default_factory=list)
+    prompt: str | None = None
     defence: list[Named] = Field(default_factory=list)
 
     @field_validator("training", "kind", mode="before")
@@ -61,11 +67,18 @@ class Card(Settings):
     def is_onnx(self) -> bool:
         return (self.weights or "").lower().endswith(".onnx")
 
+    @property
+    def is_keras(self) -> bool:
+        is_named = (self.arch or "").startswith(KERAS)
+        return is_named or (self.weights or "").endswith(KERAS_FILES)
+
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        if not self.is_onnx and (self.arch is None) == (self.factory is None):
+        if self.is_keras and self.factory:
+            raise ValueError("a `factory` loads its Keras weights itself: take `weights` out")
+        if not (self.is_onnx or self.is_keras) and (self.arch is None) == (self.factory is None):
             raise ValueError("a card needs either `arch` or `factory`")
-        if self.arch and not self.weights:
+        if self.arch and not self.weights and not is_published(self.arch):
             raise ValueError("a card with `arch` needs `weights`")
         if len(self.mean) != len(self.std) or len(self.mean) not in {0, 1, 3}:
             raise ValueError("`mean` and `std` come together, with one or three numbers each")
@@ -78,10 +91,41 @@ class Card(Settings):
         return self
 
 
-def open_card(card: Card, folder: Path, name: str) -> tuple[nn.Module, Preprocessing, ModelInfo]:
+def open_card(card: Card, folder: Path, name: str) -> Parts:
     if card.defence:
         look_in(folder)
-    path = _locate(card.weights, folder) if card.weights else None
+    network, own, info = _open(card, folder, name)
+    check_prompt(network, card.prompt, name)
+    mean, std = card.mean or own.mean, card.std or own.std
+    bgr = card.channels == "bgr" if card.model_fields_set & {"mean", "channels"} else own.bgr
+    info = replace(
+        info,
+        name=name,
+        family=card.family or info.family,
+        kind=card.kind or info.kind,
+        training=card.training,
+        classes=canonical(tuple(card.classes)) or info.classes,
+        card=card.model_dump(exclude_unset=True),
+    )
+    return network, Preprocessing(mean, std, card.size or own.size, card.crop, own.grey, bgr), info
+
+
+def _open(card: Card, folder: Path, name: str) -> Parts:
+    """The model as its source gives it. What the card states then takes precedence."""
+    path = locate(card.weights, folder) if card.weights else None
+    if card.arch and not path:
+        return open_published(card.arch, folder, card.size, card.classes, card.prompt)
+    if not (path and card.is_keras):
+        return _open_built(card, folder, path, name)
+    if card.arch:
+        return open_application(card.arch, path, card.size)
+    network, info = open_keras_file(path)
+    if not card.mean:
+        raise _needs_normalisation(name)
+    return network, Preprocessing(size=network.size), info
+
+
+def _open_built(card: Card, folder: Path, path: Path | None, name: str) -> Parts:
     weights, mean, std = None, None, None
     if path and not card.is_onnx:
         weights, mean, std = take_normalisation(read_weights(path))
@@ -100,35 +144,34 @@ def open_card(card: Card, folder: Path, name: str) -> tuple[nn.Module, Preproces
         side = network.input.shape[2]
         size = card.size or (side if isinstance(side, int) else None)
     elif card.factory:
-        network = _from_factory(card, folder)
-        code = key_of(
-            source_digest(card.factory.partition(":")[0]), card.factory, repr(card.arguments)
-        )
+        network, code = _from_factory(card, folder)
+        size = size or (network.size if isinstance(network, KerasNetwork) else None)
     else:
         assert architecture and weights and size
         outputs, channels = _ends(architecture.outline(1000, size), weights)
         network = architecture.build(outputs, size, channels=channels)
     # These libraries' networks are known to leave normalisation to their caller.
     is_stock = type(network).__module__.startswith(("torchvision.", "timm.", "transformers."))
-    if not mean and (is_stock or not card.factory):
-        raise SpilloverError(
-            f"{name}: the card needs `mean` and `std`, which are never guessed. "
-            "For a model that takes [0,1] pixels as they are, give mean = [0] and std = [1]."
-        )
+    if not mean and (is_stock or isinstance(network, KerasNetwork) or not card.factory):
+        raise _needs_normalisation(name)
     if weights:
         load_strictly(network, weights, path)
     info = ModelInfo(
         name,
         architecture.name if architecture else _factory_arch(card),
-        card.family or (architecture.family if architecture else None),
-        card.kind or kind_of(network),
-        card.training,
-        canonical(tuple(card.classes)) or None,
-        code,
-        card=card.model_dump(exclude_unset=True),
+        architecture.family if architecture else None,
+        network.kind if isinstance(network, KerasNetwork) else kind_of(network),
+        code=code,
     )
-    bgr = card.channels == "bgr"
-    return network, Preprocessing(mean or [0], std or [1], size, card.crop, bgr=bgr), info
+    return network, Preprocessing(mean or [0], std or [1], size), info
+
+
+def _needs_normalisation(name: str) -> SpilloverError:
+    return SpilloverError(
+        f"{name}: the card needs `mean` and `std`, which are never guessed. For a model that takes "
+        "[0,1] pixels as they are, give mean = [0] and std = [1]; for 0 to 255, std = "
+        "[0.00392157]. `spillover card` measures them on your images."
+    )
 
 
 def _factory_arch(card: Card) -> str | None:
@@ -136,32 +179,16 @@ def _factory_arch(card: Card) -> str | None:
     return card.factory and f"{card.factory}({arguments})"
 
 
-def _locate(weights: str, folder: Path) -> Path:
-    if not weights.startswith(HUB):
-        return folder / Path(weights.replace("\\", "/")).expanduser()
-    from huggingface_hub import hf_hub_download
-
-    try:
-        owner, repository, file = weights.removeprefix(HUB).split("/", 2)
-        return Path(hf_hub_download(f"{owner}/{repository}", file))
-    except Exception as error:
-        raise SpilloverError(
-            f"Could not download {weights} (as {HUB}owner/repository/file): {first_line(error)}"
-        ) from error
-
-
-def _from_factory(card: Card, folder: Path) -> nn.Module:
+def _from_factory(card: Card, folder: Path) -> tuple[nn.Module, str]:
     factory = import_function(str(card.factory), folder)
-    try:
-        # Seeded, so that a factory that leaves weights random still gives one model.
-        with torch.random.fork_rng([]):
-            torch.manual_seed(0)
-            network = factory(**card.arguments)
-    except Exception as error:
-        raise SpilloverError(f"{card.factory} failed: {first_line(error)}") from error
+    # Seeded, so that a factory that leaves weights random still gives one model.
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        built, code = call_function(factory, str(card.factory), card.arguments)
+    network = adapted(built)
     if not isinstance(network, nn.Module):
         raise SpilloverError(f"{card.factory} returned {type(network).__name__}, not an nn.Module.")
-    return network
+    return network, code
 
 
 def _ends(outline: nn.Module, weights: Weights) -> tuple[int, int]:

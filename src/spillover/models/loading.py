@@ -16,19 +16,22 @@ from spillover.engine.devices import Precision, choose_device
 from spillover.engine.watching import has_own_hooks
 from spillover.errors import SpilloverError
 from spillover.models import trained, trained_format, zoo
-from spillover.models.adapters import TRANSFORMERS_PREFIX, OnnxNetwork, open_transformers
+from spillover.models.adapters import KerasNetwork, OnnxNetwork, adapted
 from spillover.models.architectures import find_architecture, kind_of
-from spillover.models.cards import HUB, Card, open_card
+from spillover.models.cards import Card, Parts, open_card
 from spillover.models.classifier import Classifier, Ensemble
 from spillover.models.defences import Defence
+from spillover.models.hub import HUB
 from spillover.models.info import ModelInfo, Training
+from spillover.models.keras_applications import KERAS
+from spillover.models.keras_files import KERAS_FILES
 from spillover.models.preprocessing import Preprocessing
+from spillover.models.published import is_published, open_published
+from spillover.models.zero_shot import ZeroShot, check_prompt
 from spillover.settings import read_toml
 
-WEIGHT_FILES = (".safetensors", ".pt", ".pth", ".pth.tar", ".ckpt", ".onnx", ".bin")
+WEIGHT_FILES = (".safetensors", ".pt", ".pth", ".pth.tar", ".ckpt", ".onnx", ".bin", *KERAS_FILES)
 ADVERSARIAL_TAG = re.compile(r"(^|_)(adv|ap)(_|$)")
-
-Parts = tuple[nn.Module, Preprocessing, ModelInfo]
 
 
 def load_model(
@@ -41,6 +44,7 @@ def load_model(
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     classes: Sequence[str] | None = None,
+    prompt: str | None = None,
     training: Training | None = None,
     arch: str | None = None,
     defence: Any = (),
@@ -49,10 +53,11 @@ def load_model(
 
     A list gives an ensemble. A module is shared, not copied or changed, and stays on its
     device; without `mean` and `std` it must take [0,1] pixels. A `defence`, or a list of them,
-    goes in front and is part of the model.
+    goes in front and is part of the model. CLIP needs `classes`, and puts each into `prompt`.
     """
     if precision not in get_args(Precision):
         raise SpilloverError(f"The precision is auto, fp32 or bf16, not '{precision}'.")
+    model = adapted(model)
     if (mean is None) != (std is None) or (mean is not None and not isinstance(model, nn.Module)):
         raise SpilloverError("`mean` and `std` come together, and only with an nn.Module.")
     given = defence if isinstance(defence, list | tuple) else [defence]
@@ -63,24 +68,28 @@ def load_model(
     model = model.members if isinstance(model, Ensemble) else model
     if isinstance(model, list | tuple):
         options: dict[str, Any] = {"precision": precision, "device": device, "size": size}
+        options |= {"classes": classes, "prompt": prompt}
         return Ensemble([load_model(member, **options) for member in model], defences)
 
     if isinstance(model, nn.Module):
         network, preprocessing, info = _from_module(model, mean, std)
+        if isinstance(network, ZeroShot) and (classes or prompt):
+            raise SpilloverError(f"Load {info.name} again to give it other classes or a prompt.")
         here = next((p.device for p in network.parameters()), torch.device("cpu"))
         if device is not None and choose_device(device) != here:
             network = copy.deepcopy(network).to(choose_device(device))
     else:
-        network, preprocessing, info = _from_name(str(model), size)
+        network, preprocessing, info = _from_name(str(model), size, classes or (), prompt)
         network.eval().requires_grad_(False).to(choose_device(device))
         defences += map(Defence, info.card.get("defence", ()))
+    check_prompt(network, prompt, info.name)
     preprocessing.size = size or preprocessing.size
     stated: dict[str, Any] = {"name": name, "training": training, "arch": arch}
     stated["classes"] = classes and imagenet.canonical(tuple(classes))
     info = replace(info, **{fact: value for fact, value in stated.items() if value})
     # A head of 1,001 is ImageNet after a background class, unless it is known to be otherwise.
     background = not info.trained and len(info.classes or ()) != 1001
-    precision = "fp32" if isinstance(network, OnnxNetwork) else precision
+    precision = "fp32" if isinstance(network, OnnxNetwork | KerasNetwork) else precision
     classifier = Classifier(network, preprocessing, info, precision, background, defences)
     if info.classes and classifier.size:
         check_class_count(classifier, (3, classifier.size, classifier.size))
@@ -113,15 +122,22 @@ def _from_module(module: nn.Module, mean: Any, std: Any) -> Parts:
     if isinstance(module, Classifier):
         return module.network, copy.deepcopy(module.preprocessing), module.info
     preprocessing = Preprocessing() if mean is None else Preprocessing(mean, std)
+    if isinstance(module, KerasNetwork):
+        preprocessing.size = module.size
+        return module, preprocessing, ModelInfo(module.name, kind=module.kind)
     return module, preprocessing, ModelInfo(type(module).__name__, kind=kind_of(module))
 
 
-def _from_name(reference: str, size: int | None) -> Parts:
+def _from_name(
+    reference: str, size: int | None, classes: Sequence[str], prompt: str | None
+) -> Parts:
     path = Path(reference).expanduser()
-    if reference.startswith(TRANSFORMERS_PREFIX):
-        return open_transformers(reference.removeprefix(TRANSFORMERS_PREFIX), reference)
+    if is_published(reference):
+        return open_published(reference, Path(), size, classes, prompt)
     if path.suffix.lower() == ".toml":
-        return open_card(Card.checked(read_toml(path), path), path.resolve().parent, path.stem)
+        given = {"classes": list(classes), "prompt": prompt}
+        table = read_toml(path) | {key: value for key, value in given.items() if value}
+        return open_card(Card.checked(table, path), path.resolve().parent, path.stem)
     if trained_format.is_trained(path):
         return trained.open_trained(path, path.resolve().name)
     if trained_format.is_trained(path.parent) and path.name in (
@@ -141,10 +157,15 @@ def _from_name(reference: str, size: int | None) -> Parts:
             classes=list(imagenet.wordnet_ids()),
         )
         return open_card(card, Path(), reference)
-    if reference.lower().endswith(WEIGHT_FILES):
+    if path.is_file() or reference.startswith(HUB):
         raise SpilloverError(
-            f"{reference} holds weights alone. Write a model card beside it (a TOML file with "
-            "arch, weights, mean, std and size) and give that."
+            f"{reference} needs a model card, which says how to build and feed it. Write one, and "
+            f"give that: spillover card {reference} --data PATH --out MODEL.toml"
+        )
+    if reference.startswith(KERAS):
+        raise SpilloverError(
+            f"{reference} has no weights. Give it as the `arch` of a model card, with its .h5 file "
+            "as `weights` (see `spillover card`)."
         )
     try:
         return _pretrained(reference, size)
@@ -154,6 +175,7 @@ def _from_name(reference: str, size: int | None) -> Parts:
         if (
             path.is_absolute()
             or reference.startswith(".")
+            or reference.lower().endswith(WEIGHT_FILES)
             or (path.parent != Path() and path.parent.is_dir())
         ):
             raise SpilloverError(f"{path} does not exist.") from None
