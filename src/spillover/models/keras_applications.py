@@ -67,10 +67,8 @@ def _builder(keras: Any, name: str) -> Callable[..., Any]:
     )
     known |= keras_resnet_rs.BUILDERS
     if name not in known:
-        raise SpilloverError(
-            f"'{name}' is not a network of keras.applications.{nearest(name, known)}"
-            + " The paper's ViTs are not read." * name.startswith("ViT")
-        )
+        hint = " The paper's ViTs cannot be read." if name in zoo.PAPER else nearest(name, known)
+        raise SpilloverError(f"'{name}' is not a network of keras.applications.{hint}")
     return known[name]
 
 
