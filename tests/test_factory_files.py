@@ -86,6 +86,7 @@ def test_the_key_follows_a_file_however_it_is_read(gain, top, save, next_process
 def test_files_that_are_written_or_never_opened_stay_out():
     write("pathlib.Path('log').write_text('x')")
     as_text(1.0)
+    Path("log").touch()
     sources = b"\0".join(Path(file).read_bytes() for file in ("reader.py", toys.__file__))
     assert code() == key_of(hashlib.sha256(sources).hexdigest(), "reader:build", "{}")
 

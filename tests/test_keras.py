@@ -86,10 +86,13 @@ def test_grey_and_channels_first_inputs(keras):
 
 
 def test_mixed_precision_runs_in_fp32(keras):
-    original = matcher(keras)
-    original.layers[-1].dtype_policy = "mixed_float16"
+    original = small(keras, keras.layers.Normalization())
+    original.layers[0].adapt(PIXELS.numpy() / 255)
+    expected = original(PIXELS / 255)
+    for layer in original.layers:
+        layer.dtype_policy = "mixed_bfloat16"
     original.save("half.keras")
-    assert torch.allclose(load("half.keras")(IMAGES), toys.matcher()(IMAGES), atol=1e-4)
+    assert torch.allclose(load("half.keras")(IMAGES).softmax(1), expected, atol=1e-5)
 
 
 def test_a_saturated_softmax_does_not_stall_an_attack(keras):

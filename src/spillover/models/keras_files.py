@@ -49,12 +49,12 @@ def read_hdf5(path: Path) -> Any:
 
 def settled(model: Any, path: Path) -> KerasNetwork:
     for layer in model._flatten_layers():
-        # Keras leaves a nested Normalization with the statistics that it had before loading.
-        if hasattr(layer, "finalize_state"):
-            layer.finalize_state()
         # Half precision is a way to train. Here it would flush small gradients to zero.
         if layer.dtype_policy.name.startswith("mixed_"):
             layer.dtype_policy = "float32"
+        # A Normalization keeps copies of its statistics, made before they were loaded or cast.
+        if hasattr(layer, "finalize_state"):
+            layer.finalize_state()
     return KerasNetwork(model, path)
 
 
