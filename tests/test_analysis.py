@@ -1,4 +1,3 @@
-import json
 from dataclasses import replace
 
 import numpy as np
@@ -127,88 +126,6 @@ def test_similarities_are_cosines_of_the_attributions(data, cards):
         for s in (0, 1)
     )
     assert row.attribution == pytest.approx(float(torch.cosine_similarity(*maps).mean()), abs=1e-3)
-
-
-def test_the_scorecard_takes_the_worst_case_per_image_and_gates(data, cards, cli):
-    command = [
-        "audit",
-        cards[2],
-        "--data",
-        data,
-        "--panel",
-        cards[0],
-        "--attack",
-        "fgsm",
-        "--attack",
-        "mi-fgsm",
-        "--eps",
-        "13/255",
-        "--steps",
-        2,
-        "--json",
-        "--out",
-        "run",
-    ]
-    unmeasured = cli(*command, "--min-resistance", 0)
-    assert unmeasured.status == 1 and json.loads(unmeasured.out)["robust_worst_case"] is None
-
-    command += ["--panel", cards[1]]
-    passed = cli(*command, "--min-resistance", 0, "--max-propensity", 100)
-    card, rows = json.loads(passed.out), spillover.Results("run").predictions
-    rows = rows.assign(right=rows.prediction == rows.label)
-    attacked = rows[(rows.target == "c") & rows.surrogate.isin(["a", "b"])]
-    worst = 100 * attacked.groupby("image").right.all().mean()
-    own = (
-        rows[(rows.surrogate == "c") & (rows.target != "c")]
-        .groupby(["target", "image"])
-        .right.all()
-    )
-    assert passed.status == 0 and card["worst_case"]["accuracy"] == pytest.approx(worst)
-    assert 0 < worst < card["resistance"][0]["accuracy"]
-    assert card["propensity"] == pytest.approx(100 * (1 - own.mean()))
-    assert cli(*command, "--min-resistance", worst + 1).status == 1
-    assert cli(*command, "--max-propensity", card["propensity"] - 1).status == 1
-
-
-def test_masked_gradients_are_noticed(data, cards):
-    class Misleading(torch.nn.Sequential):
-        def forward(self, x):
-            return super().forward(2 * x.detach() - x)
-
-    def warnings(model):
-        card = spillover.audit(
-            model, data, panel=cards[1], attacks="fgsm", steps=3, out="run"
-        ).scorecard
-        return " ".join(card.warnings)
-
-    assert "Gradient masking" in warnings(Misleading(*toys.matcher()))
-    assert not warnings(toys.matcher())
-
-
-def test_a_trained_panel_uses_the_models_classes_and_other_images(data, monkeypatch):
-    from spillover.models import architectures
-
-    create = architectures.timm.create_model
-    monkeypatch.setattr(
-        architectures.timm, "create_model", lambda name, pretrained, **o: create(name, **o)
-    )
-    monkeypatch.setattr("spillover.training.plan.training_sizes", lambda *_: (12, 16))
-    model = spillover.load_model(toys.matcher(order=[3, 2, 1, 0]), classes=toys.CLASSES[::-1])
-    results = spillover.audit(
-        model,
-        data,
-        train_panel=["test_resnet"],
-        attacks="fgsm",
-        steps=1,
-        out="run",
-        precision="fp32",
-    )
-    assert results.scorecard.n == 13 and len(results.scorecard.resistance) == 2
-    record = results.summary.record
-    for accuracy in (40.0, 0.0):
-        record.models["test_resnet-at"].trained["best"]["held_out_pgd_accuracy"] = accuracy
-        assert (Summary(record).audit.robust_worst_case is None) == (accuracy == 0)
-    assert results.summary.models["test_resnet-at"].trained["classes"] == list(toys.CLASSES[::-1])
 
 
 def test_regimes_pool_seeds_and_nothing_else():

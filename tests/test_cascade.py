@@ -146,7 +146,8 @@ def test_an_image_whose_own_gradient_fails_gets_the_later_stages():
     assert outcome.stages["straight-through"] == (1, 1)
 
 
-def test_a_model_that_runs_forward_only_gets_a_figure_from_queries(data):
+def test_a_model_that_runs_forward_only_gets_a_figure_from_queries(data, monkeypatch):
+    monkeypatch.setattr(white_box, "QUERIES", 5000)
     quantised = torch.ao.quantization.quantize_dynamic(toys.matcher(), {nn.Linear})
     results = spillover.robustness(quantised, data, eps="64/255", limit=8, out="run")
     row = results.table.iloc[-1]

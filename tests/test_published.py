@@ -259,7 +259,9 @@ def gated(monkeypatch, tmp_path):
         server.shutdown()
 
 
-@pytest.mark.parametrize("model", ["hf-hub:someone/shut", "transformers:someone/shut", "card.toml"])
+@pytest.mark.parametrize(
+    "model", ["resnet18", "hf-hub:someone/shut", "transformers:someone/shut", "card.toml"]
+)
 def test_a_gated_repository_gives_its_reason(gated, model):
     Path("card.toml").write_text('arch = "resnet18"\nweights = "hf://someone/shut/w.pt"')
     with pytest.raises(SpilloverError, match="gated repo.*restricted to those who have asked"):

@@ -110,9 +110,10 @@ def test_an_audit_draws_the_scorecards_figures(data, cards):
         cards[2], data, panel=cards[:2], attacks="fgsm", eps="13/255", steps=2, out="run"
     )
     card = results.scorecard
+    rivals = card.propensities[card.propensities.surrogate != "c"]
     with styled():
         drawn = {plot.name: plot.figure.axes[0] for plot in charts.audit_bars(results.summary)}
     widths = {name: [bar.get_width() for bar in ax.patches] for name, ax in drawn.items()}
     assert widths["resistance"] == pytest.approx(card.resistance.accuracy.tolist())
-    assert widths["propensity"] == pytest.approx(card.propensities.success_rate.tolist())
+    assert widths["propensity"] == pytest.approx(rivals.success_rate.tolist())
     assert Path("run/figures/resistance.png").exists()

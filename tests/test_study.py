@@ -164,7 +164,7 @@ def test_ensembles_targets_labels_and_jpeg(data, cards):
 
 def test_robustness_defaults_and_keeps_no_sets(data, cards):
     table = spillover.robustness(cards[0], data, out="run").table
-    assert table.attack.tolist() == ["clean"] + ["pgd"] * 5
+    assert table.attack.tolist() == ["clean"] + ["cascade"] * 5
     assert (table.eps * 255).round().tolist() == [0, 1, 2, 3, 4, 5]
     steep = spillover.robustness(
         cards[0],

@@ -8,8 +8,9 @@ import timm
 import torch
 from torch import nn
 
-from spillover.errors import SpilloverError, first_line, nearest
+from spillover.errors import SpilloverError, nearest
 from spillover.models import small, zoo
+from spillover.models.hub import explained
 from spillover.models.info import Kind, family_of
 from spillover.models.nasnet import NASNetMobile
 
@@ -62,14 +63,8 @@ class Architecture:
             options["img_size"] = size
         if self.name == "ViT-Tiny/32":
             options["patch_size"] = 32
-        try:
+        with explained(f"{'download the weights of' if pretrained else 'build'} {self.timm_name}"):
             network: nn.Module = timm.create_model(self.timm_name, pretrained, **options)
-        except Exception as error:
-            # The Hub's client and timm raise many kinds of error for one failed download.
-            action = "download the weights of" if pretrained else "build"
-            raise SpilloverError(
-                f"Could not {action} {self.timm_name}: {first_line(error)}"
-            ) from error
         return network
 
 

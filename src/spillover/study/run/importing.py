@@ -84,7 +84,7 @@ def open_offered(rows: list[ImportRow], clean: Listing | None) -> list[Offered]:
     return sets
 
 
-def _listing(path: Path, clean: Listing | None) -> tuple[Listing, dict[str, Any]]:
+def _listing(path: Path, clean: Listing | None, targeted: bool) -> tuple[Listing, dict[str, Any]]:
     """A folder of images without labels takes those of the clean images."""
     try:
         return open_set(path)
@@ -93,13 +93,13 @@ def _listing(path: Path, clean: Listing | None) -> tuple[Listing, dict[str, Any]
             raise UnlabelledError(f"{error} Or give their clean images as --data.") from None
     bare = unlabelled_images(path)
     rows = clean_rows(bare.names, path, clean)
-    goals = None if clean.goals is None else clean.goals[rows]
+    goals = clean.goals[rows] if targeted and clean.goals is not None else None
     numbering: dict[str, Any] = {"classes": clean.classes, "numbered": clean.numbered}
     return replace(bare, labels=clean.labels[rows], goals=goals, **numbering), {}
 
 
 def _open(row: ImportRow, path: Path, clean: Listing | None) -> Offered:
-    listing, manifest = _listing(path, clean)
+    listing, manifest = _listing(path, clean, row.examples.targeted)
     stated, table = row.examples, row.table
     known = {f.name for f in fields(ModelInfo)} & manifest.get("surrogate", {}).keys()
     stem = path.stem if path.is_file() else path.resolve().name
@@ -124,8 +124,7 @@ def _open(row: ImportRow, path: Path, clean: Listing | None) -> Offered:
         manifest.get("queries"),
         manifest.get("resize"),
         [manifest.get("sources", {}).get(name, name) for name in listing.names],
-        stated.targeted
-        or bool(manifest.get("parameters", {}).get("targeted") and listing.goals is not None),
+        stated.targeted or (listing.goals is not None and bool((listing.goals >= 0).all())),
     )
 
 
