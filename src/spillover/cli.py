@@ -50,7 +50,7 @@ Defences = Annotated[
     ),
 ]
 Steps = Annotated[int | None, Option(help="Steps of each attack that takes them.")]
-Limit = Annotated[int | None, Option(help="A seeded sample of images, spread over the classes.")]
+Limit = Annotated[int | None, Option(help="A seeded sample, with the classes in proportion.")]
 Size = Annotated[int | None, Option(metavar="PIXELS", help="The side of the images.")]
 Resize = Annotated[str | None, Option(metavar="crop|squash", help="How images reach that size.")]
 Seed = Annotated[int | None, Option(help="Default 0.")]
@@ -176,6 +176,9 @@ def transfer(
         list[str] | None, Option(metavar="PATH", help="A set crafted elsewhere. Repeats.")
     ] = None,
     lossy: Annotated[bool, Option("--lossy", help="JPEG examples may pass their budget.")] = False,
+    targeted: Annotated[
+        bool, Option("--targeted", help="The examples aim at the target column of --data.")
+    ] = False,
     attack: Attacks = None,
     eps: Budgets = None,
     norm: Norm = None,
@@ -197,9 +200,13 @@ def transfer(
     The default is mig-fast at 16/255.
     """
     keywords = _keywords(locals(), surrogate="surrogates", target="targets")
-    keywords.pop("lossy", None)
+    facts = {fact: keywords.pop(fact, False) for fact in ("lossy", "targeted")}
     if examples:
-        keywords["examples"] = [{"path": path, "lossy": lossy} for path in examples]
+        keywords["examples"] = [{"path": path} | facts for path in examples]
+    elif targeted:
+        raise SpilloverError(
+            "--targeted is for --examples. To aim an attack, use NAME,targeted=true."
+        )
     _show(spillover.transfer(**keywords))
 
 
