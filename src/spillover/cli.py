@@ -268,7 +268,9 @@ def craft(
 
 @app.command()
 def train(
-    arch: Annotated[str, Argument(help="A timm name, or a name from `spillover models`.")],
+    arch: Annotated[
+        str, Argument(metavar="ARCH|MODEL", help="An architecture, or a MODEL to fine-tune.")
+    ],
     data: Data,
     out: Out,
     method: Annotated[str, Option(metavar="standard|free|pgd|trades|free-ig")] = "standard",
@@ -291,6 +293,8 @@ def train(
     device: Device = None,
     precision: Precision = None,
     skip_corrupt: SkipCorrupt = False,
+    allow_chance: AllowChance = False,
+    class_order: ClassOrder = None,
 ) -> None:
     """Train a model. Its folder is a MODEL for the other commands."""
     keywords = _keywords(locals())

@@ -48,12 +48,14 @@ def load_model(
     training: Training | None = None,
     arch: str | None = None,
     defence: Any = (),
+    network: nn.Module | None = None,
 ) -> Classifier:
     """Load a timm name, a zoo name, a trained folder or a card, or wrap an nn.Module.
 
     A list gives an ensemble. A module is shared, not copied or changed, and stays on its
     device; without `mean` and `std` it must take [0,1] pixels. A `defence`, or a list of them,
     goes in front and is part of the model. CLIP needs `classes`, and puts each into `prompt`.
+    A folder that was trained from a module takes a `network` of that kind, and copies it.
     """
     if precision not in get_args(Precision):
         raise SpilloverError(f"The precision is auto, fp32 or bf16, not '{precision}'.")
@@ -79,9 +81,9 @@ def load_model(
         if device is not None and choose_device(device) != here:
             network = copy.deepcopy(network).to(choose_device(device))
     else:
-        network, preprocessing, info = _from_name(str(model), size, classes or (), prompt)
+        network, preprocessing, info = _from_name(str(model), size, classes or (), prompt, network)
         network.eval().requires_grad_(False).to(choose_device(device))
-        defences += map(Defence, info.card.get("defence", ()))
+        defences += map(Defence, (info.card or info.trained.get("start", {})).get("defence", ()))
     check_prompt(network, prompt, info.name)
     preprocessing.size = size or preprocessing.size
     stated: dict[str, Any] = {"name": name, "training": training, "arch": arch}
@@ -90,6 +92,7 @@ def load_model(
     # A head of 1,001 is ImageNet after a background class, unless it is known to be otherwise.
     background = not info.trained and len(info.classes or ()) != 1001
     precision = "fp32" if isinstance(network, OnnxNetwork | KerasNetwork) else precision
+    background |= info.trained.get("start", {}).get("background", False)
     classifier = Classifier(network, preprocessing, info, precision, background, defences)
     if info.classes and classifier.size:
         check_class_count(classifier, (3, classifier.size, classifier.size))
@@ -129,7 +132,11 @@ def _from_module(module: nn.Module, mean: Any, std: Any) -> Parts:
 
 
 def _from_name(
-    reference: str, size: int | None, classes: Sequence[str], prompt: str | None
+    reference: str,
+    size: int | None,
+    classes: Sequence[str],
+    prompt: str | None,
+    network: nn.Module | None = None,
 ) -> Parts:
     path = Path(reference).expanduser()
     if is_published(reference):
@@ -138,15 +145,26 @@ def _from_name(
         given = {"classes": list(classes), "prompt": prompt}
         table = read_toml(path) | {key: value for key, value in given.items() if value}
         return open_card(Card.checked(table, path), path.resolve().parent, path.stem)
+
+    def build(origin: str | None) -> nn.Module:
+        if network is None and origin is None:
+            raise SpilloverError(
+                f"{path} was trained from a Python object, so it needs that network's code. Call "
+                f"load_model with network=, or give its {trained_format.BEST} to a card's factory."
+            )
+        return (
+            copy.deepcopy(network) if network else _from_name(str(origin), size, classes, prompt)[0]
+        )
+
     if trained_format.is_trained(path):
-        return trained.open_trained(path, path.resolve().name)
+        return trained.open_trained(path, path.resolve().name, trained_format.BEST, build)
     if trained_format.is_trained(path.parent) and path.name in (
         trained_format.BEST,
         trained_format.LAST,
     ):
-        return trained.open_trained(path.parent, path.stem, path.name)
+        return trained.open_trained(path.parent, path.stem, path.name, build)
     if reference in zoo.shipped():
-        return trained.open_trained(zoo.shipped()[reference], reference)
+        return trained.open_trained(zoo.shipped()[reference], reference, trained_format.BEST, build)
     if reference in zoo.ROBUST:
         arch, file = zoo.ROBUST[reference]
         card = Card(

@@ -100,7 +100,7 @@ class Readout:
             wild = torch.cat([probe * scale for scale in (0, -1, 30, -30)])
             if width > 1 and (scores.sum(1) - 1).abs().max() < 0.02:
                 form = "softmax"
-            elif seen or _within_0_and_1(parts_of(network(wild))[part].nan_to_num(0)):
+            elif seen or _is_squashed(parts_of(network(wild))[part].nan_to_num(0)):
                 form = "sigmoid"
         background = may_have_background and width == 1001
         return cls(part, width, form, form != "logits" and not seen, background)  # type: ignore[arg-type]
@@ -153,6 +153,11 @@ class Readout:
         return torch.where(saturated & agrees, cool, true).detach() + torch.where(
             saturated, cool - cool.detach(), true - true.detach()
         )
+
+
+def _is_squashed(scores: Tensor) -> bool:
+    """A head that starts at zero gives the same small logits for every image."""
+    return _within_0_and_1(scores) and bool((scores != scores[:1]).any())
 
 
 def _within_0_and_1(scores: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """The weights in a trained model's folder: writing them, and opening them as a network."""
 
 import io
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +12,9 @@ from torch import Tensor, nn
 from spillover.files import write_atomically
 from spillover.models.architectures import find_architecture, kind_of
 from spillover.models.checkpoints import load_strictly, read_weights
-from spillover.models.info import ModelInfo
+from spillover.models.info import ModelInfo, family_of
 from spillover.models.preprocessing import Preprocessing
-from spillover.models.trained_format import BEST, read_finished
+from spillover.models.trained_format import read_finished
 
 
 def write_weights(path: Path, weights: dict[str, Tensor]) -> None:
@@ -28,17 +29,23 @@ def write_seen(path: Path, digests: NDArray[np.uint64]) -> None:
 
 
 def open_trained(
-    folder: Path, name: str, weights: str = BEST
+    folder: Path, name: str, weights: str, build: Callable[[str | None], nn.Module]
 ) -> tuple[nn.Module, Preprocessing, ModelInfo]:
+    """`build` gives the network of a model that no architecture's name describes, by its origin."""
     record = read_finished(folder)
-    architecture = find_architecture(record["arch"])
+    start = record.get("start", {})
     preprocessing = Preprocessing(**record["preprocessing"])
-    network = architecture.build(record["outputs"], record["preprocessing"]["size"])
+    if "origin" in start:
+        network, arch = build(start["origin"]), record["arch"]
+    else:
+        architecture = find_architecture(record["arch"])
+        network = architecture.build(record["outputs"], record["preprocessing"]["size"])
+        arch = architecture.name
     load_strictly(network, read_weights(folder / weights), folder / weights)
     info = ModelInfo(
         name,
-        architecture.name,
-        architecture.family,
+        arch,
+        family_of(arch),
         kind_of(network),
         record["training"],
         tuple(record["classes"]) if record["classes"] else None,

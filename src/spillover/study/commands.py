@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from spillover import ranks
+from spillover.data.labels import ClassOrder
 from spillover.data.sampling import skipped_notes
 from spillover.data.sources import open_data
 from spillover.engine.devices import Precision, choose_device
@@ -14,17 +15,19 @@ from spillover.models.architectures import find_architecture
 from spillover.progress import say, show_duration
 from spillover.report.page import rebuild_report
 from spillover.report.results import Results
+from spillover.study.fine_tuning import plan_from
 from spillover.study.plan.auditing import BACKBONES, audit_settings
 from spillover.study.plan.config import StudyConfig
 from spillover.study.study import Study
 from spillover.training import loop
 from spillover.training.plan import load_training_images, make_plan
 from spillover.training.recipes import Method
+from spillover.training.start import Start, names_weights
 
 Out = str | os.PathLike[str]
-GATE_KEYS = (
+AUDIT_KEYS = (
     "min_resistance", "max_propensity", "min_clean", "min_white_box", "white_box_eps",
-    "max_regression",
+    "max_regression", "hardening",
 )  # fmt: skip
 
 
@@ -96,12 +99,12 @@ def audit_study(
     budgets = eps if eps is None or isinstance(eps, list | tuple) else [eps]
     if budgets and len(budgets) > 1:
         raise SpilloverError("An audit transfers at one budget. For several, use `transfer`.")
-    gates = {key: settings.pop(key) for key in GATE_KEYS if key in settings}
+    gates = {key: settings.pop(key) for key in AUDIT_KEYS if key in settings}
     return Study(
         **audit_settings(
             model if isinstance(model, list | tuple) else [model],
             settings | {"data": data},
-            panel if isinstance(panel, list | tuple) else [panel],
+            panel,
             [backbones] if isinstance(backbones, str) else backbones,
             _given(attacks=attacks, eps=budgets),
             _given(**gates),
@@ -122,7 +125,7 @@ def audit(model: Any, data: Any, *, out: Out, **settings: Any) -> Results:
 
 
 def train(
-    arch: str,
+    arch: Any,
     data: Any,
     *,
     out: Out,
@@ -130,19 +133,34 @@ def train(
     device: str | None = None,
     precision: Precision = "auto",
     skip_corrupt: bool = False,
+    allow_chance: bool = False,
+    class_order: ClassOrder | None = None,
     **options: Any,
 ) -> Path:
-    """Train one model into `out`, which then names it in every other command."""
-    settings = {"train": {"arch": arch, "method": method, **options}, "precision": precision}
-    (table,), folder = StudyConfig.checked(settings).train, Path(out).expanduser()
-    model, *others = table.models()
+    """Train one model into `out`, which then names it in every other command.
+
+    `arch` is an architecture, or any MODEL to fine-tune with its own head and preprocessing.
+    """
+    start = Start.of(arch) if names_weights(arch) else None
+    table = {"arch": start.name if start else arch, "method": method, **options}
+    settings = {"train": table, "precision": precision, "class_order": class_order}
+    (checked,), folder = StudyConfig.checked(settings).train, Path(out).expanduser()
+    model, *others = checked.models()
     if others:
         raise SpilloverError("`train` makes one model. For several, use [[train]] in a study.")
-    find_architecture(arch)
+    if not start:
+        find_architecture(arch)
     listing, chosen = open_data(data, "train"), model.options
     images = load_training_images(listing, chosen.limit, chosen.seed, skip_corrupt)
     for note in [*listing.notes, *skipped_notes(images)]:
         say(note)
-    loop.train(make_plan(arch, method, chosen, images), folder, choose_device(device), precision)
+    if start:
+        checks = _given(
+            class_order=class_order, allow_chance=allow_chance, skip_corrupt=skip_corrupt
+        )
+        plan = plan_from(start, method, chosen, images, **checks)[0]
+    else:
+        plan = make_plan(arch, method, chosen, images)
+    loop.train(plan, folder, choose_device(device), precision)
     ranks.on_first(lambda: rebuild_report(folder))
     return folder

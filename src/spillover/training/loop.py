@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import torch
 
@@ -63,9 +62,7 @@ def _open_folder(
         "versions": {"spillover": __version__, "torch": str(torch.__version__)},
     }
     write_json(out / trained_format.DESCRIPTION, record)
-    trained.write_seen(
-        out / trained_format.SEEN, np.concatenate([part.digests for part in plan.parts])
-    )
+    trained.write_seen(out / trained_format.SEEN, plan.seen)
     if plan.images.listing.split is None:
         roles = dict.fromkeys(plan.images.listing.names, "test")
         roles |= dict.fromkeys(plan.images.names, "train")

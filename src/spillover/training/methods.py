@@ -24,6 +24,7 @@ TRADES_BETA = 6.0
 class Standard:
     refines_one_view = False
     """Whether replays must see the same pixels. Otherwise each is augmented anew."""
+    replays_as_graph = True
 
     def __init__(self, options: TrainingOptions, model: Classifier) -> None:
         self.options, self.eps = options, options.eps

@@ -1,5 +1,6 @@
 """Each recipe's optimiser. Weight decay is decoupled in all of them, as in Keras."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -15,7 +16,7 @@ def make_optimizer(network: Any, recipe: Recipe) -> torch.optim.Optimizer:
     from timm.optim import Muon
 
     rate, decay = recipe.learning_rate, recipe.weight_decay
-    everything = list(network.parameters())
+    everything = [p for p in network.parameters() if p.requires_grad]
     capturable = everything[0].is_cuda
     optimizer: torch.optim.Optimizer
     if recipe.optimizer == "sgd":
@@ -64,8 +65,10 @@ def step(optimizer: torch.optim.Optimizer, rate: float | Tensor, device: torch.d
         optimizer.step()
 
 
-def classifier_layers(network: Any) -> list[nn.Linear | nn.Conv2d]:
+def classifier_layers(network: Any) -> Sequence[nn.Linear | nn.Conv2d]:
     """Distilled networks have two heads."""
+    if not hasattr(network, "get_classifier"):
+        return [layer for layer in network.modules() if isinstance(layer, nn.Linear)][-1:]
     head = network.get_classifier()
     parts = (
         part

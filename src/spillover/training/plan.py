@@ -1,10 +1,12 @@
 """From an architecture, a method and data to everything that a training run needs."""
 
+import copy
 from dataclasses import asdict, dataclass, fields
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import nn
 
 from spillover.data.images import Images, load_images
@@ -12,8 +14,11 @@ from spillover.data.listing import Listing, hold_out, spread_order
 from spillover.errors import SpilloverError
 from spillover.files import key_of
 from spillover.models.architectures import Architecture, find_architecture
+from spillover.models.classifier import Classifier
+from spillover.models.info import ModelInfo
 from spillover.models.preprocessing import Preprocessing
 from spillover.threat import Threat
+from spillover.training.hardening import Hardening
 from spillover.training.optimizers import classifier_layers
 from spillover.training.recipes import (
     Method,
@@ -22,6 +27,7 @@ from spillover.training.recipes import (
     recipe_named,
     resolve_recipe,
 )
+from spillover.training.start import Start
 
 VERSION = 1
 TEST_SHARE = 0.2
@@ -51,8 +57,8 @@ def load_training_images(
 
 @dataclass(frozen=True)
 class Plan:
-    architecture: Architecture
-    method: Method
+    architecture: Architecture | Start
+    method: Method | Literal["harden"]
     options: TrainingOptions
     recipe: Recipe
     images: Images
@@ -61,6 +67,7 @@ class Plan:
     image_size: int
     """Where perturbations live. A pretrained model may enlarge such images inside itself."""
     model_size: int
+    hardening: Hardening | None = None
 
     @property
     def updates_per_epoch(self) -> int:
@@ -68,13 +75,34 @@ class Plan:
 
     @property
     def threat(self) -> Threat | None:
-        return None if self.method == "standard" else self.options.threat
+        """What it learns to resist when attacked through its own gradient."""
+        return None if self.method in ("standard", "harden") else self.options.threat
+
+    @property
+    def start(self) -> Start | None:
+        return self.architecture if isinstance(self.architecture, Start) else None
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return 3, self.image_size, self.image_size
+
+    def classifier(self, network: nn.Module) -> Classifier:
+        """The network as it is seen in eval mode."""
+        info, start = ModelInfo(self.architecture.name), self.start
+        own = (start.has_background(self.shape), start.model.defences) if start else (False, ())
+        model = Classifier(network, self.preprocessing(), info, "fp32", *own)
+        model.readout(self.shape)
+        return model
 
     def preprocessing(self) -> Preprocessing:
+        if isinstance(self.architecture, Start):
+            return copy.deepcopy(self.architecture.model.preprocessing)
         return Preprocessing(self.architecture.mean, self.architecture.std, self.model_size)
 
     def network(self) -> nn.Module:
         torch.manual_seed(self.options.seed)
+        if isinstance(self.architecture, Start):
+            return self.architecture.network()
         network: Any = self.architecture.build(
             self.outputs, self.model_size, self.options.pretrained
         )
@@ -86,8 +114,7 @@ class Plan:
 
     def description(self) -> dict[str, Any]:
         listing = self.images.listing
-        settings = {
-            "arch": self.architecture.source,
+        settings: dict[str, Any] = {
             "method": self.method,
             "training": "AT" if self.threat else "ST",
             "outputs": self.outputs,
@@ -97,6 +124,15 @@ class Plan:
             "recipe": asdict(self.recipe),
             "planned_updates": self.updates_per_epoch * self.recipe.epochs,
         }
+        if isinstance(self.architecture, Start):
+            settings |= (facts := self.architecture.facts(self.shape))
+            settings["classes"] = facts["classes"] or (listing.classes and list(listing.classes))
+            if not self.threat:
+                settings["training"] = self.architecture.model.info.training
+        else:
+            settings = {"arch": self.architecture.source} | settings
+        if self.hardening:
+            settings["surrogates"] = list(self.hardening.keys)
         return settings | {
             "key": self._seal(settings),
             "images": {"trained_on": len(self.images), "held_out": len(self.held_out)},
@@ -114,6 +150,13 @@ class Plan:
         return changed or ["images"] * (self._seal(record) != record["key"])
 
     @property
+    def seen(self) -> NDArray[np.uint64]:
+        """With those of the model that it starts from, where they are known."""
+        earlier = [self.start.model.info.seen] if self.start else []
+        known = (*(part.digests for part in self.parts), *earlier)
+        return np.concatenate([digests for digests in known if digests is not None])
+
+    @property
     def parts(self) -> tuple[Images, Images]:
         return self.images, self.held_out
 
@@ -125,9 +168,11 @@ def deciding(record: dict[str, Any]) -> dict[str, Any]:
     unused = {"recipe", "epochs", "batch_size", "learning_rate", "patience", "size", "limit"}
     unused |= {"eps", "norm", "step_size"} if record["method"] == "standard" else set()
     unused |= {"path_points"} if record["method"] != "free-ig" else set()
+    start = record.get("start", {})
     usual = {field.name: field.default for field in fields(Recipe)}
     return (
         {name: record[name] for name in ("arch", "method", "outputs", "classes")}
+        | {"start": [start.get("weights"), start.get("defence")], "panel": record.get("surrogates")}
         | dict(record["preprocessing"])
         | {"recipe" if k == "name" else k: v for k, v in record["recipe"].items() if v != usual[k]}
         | {"size": record["preprocessing"]["size"]}
@@ -136,9 +181,16 @@ def deciding(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def training_sizes(
-    architecture: Architecture, options: TrainingOptions, shared: tuple[int, int] | None
+    architecture: Architecture | Start, options: TrainingOptions, shared: tuple[int, int] | None
 ) -> tuple[int, int]:
     """Of the images and of the model. Small images keep their size."""
+    if isinstance(architecture, Start):
+        sides = [side for side in (architecture.model.size, *(shared or ())) if side]
+        if not (side := options.size or min(sides, default=None)):
+            raise SpilloverError(
+                "The images differ in size and the model states none. Give --size."
+            )
+        return side, architecture.model.size or side
     own = min(shared or (architecture.size,))
     usual = architecture.size if options.pretrained else min(own, architecture.size)
     model_size = options.size or recipe_named(options, is_vit=False).size or usual
@@ -154,9 +206,16 @@ def count_outputs(listing: Listing) -> int:
 
 
 def make_plan(
-    arch: str, method: Method, options: TrainingOptions, images: Images, outputs: int | None = None
+    arch: str | Start,
+    method: Method,
+    options: TrainingOptions,
+    images: Images,
+    outputs: int | None = None,
 ) -> Plan:
-    architecture, listing = find_architecture(arch), images.listing
+    architecture, listing = (
+        find_architecture(arch) if isinstance(arch, str) else arch,
+        images.listing,
+    )
     outputs = outputs or count_outputs(listing)
     if len(np.unique(images.labels)) < 2 or len(images) < 4:
         raise SpilloverError(f"Training needs two classes and four images; see {listing.origin}.")

@@ -17,10 +17,9 @@ from spillover.engine.rewrite import suit_device
 from spillover.engine.tuning import best_seconds
 from spillover.errors import SpilloverError
 from spillover.models.classifier import Classifier
-from spillover.models.info import ModelInfo
-from spillover.models.outputs import parts_of
+from spillover.training.hardening import Harden
 from spillover.training.loader import TrainingBatch
-from spillover.training.methods import METHODS
+from spillover.training.methods import METHODS, Standard
 from spillover.training.optimizers import make_optimizer, step
 from spillover.training.plan import Plan
 
@@ -34,9 +33,8 @@ class Trainer:
         if device.type == "cuda" and ranks.count() > 1:
             # torch's own converter drops the activation that timm keeps inside its norms.
             convert_sync_batchnorm(network)
-        self.model = Classifier(network, plan.preprocessing(), ModelInfo(plan.architecture.name))
-        self.model.readout((3, plan.image_size, plan.image_size))
-        self.method = METHODS[plan.method](plan.options, self.model)
+        self.model = plan.classifier(network)
+        self.method = _method_of(plan, self.model)
         self.optimizer = make_optimizer(network, plan.recipe)
         self.parallel: nn.Module = network
         self.updates = 0
@@ -45,7 +43,8 @@ class Trainer:
         self._momenta = {} if plan.options.pretrained else {m: m.momentum or 0 for m in norms}
         self.loss_sum = torch.zeros((), device=device)
         alone_on_cuda = device.type == "cuda" and ranks.count() == 1
-        self.replayed = Replayed(self._replays, device) if alone_on_cuda else None
+        is_replayed = alone_on_cuda and self.method.replays_as_graph and not self.model.defences
+        self.replayed = Replayed(self._replays, device) if is_replayed else None
 
     def distribute(self) -> None:
         if ranks.count() == 1:
@@ -58,8 +57,7 @@ class Trainer:
         )
 
     def _forward(self, images: Tensor) -> Tensor:
-        ready = self.model.preprocessing(images).contiguous(memory_format=torch.channels_last)
-        return parts_of(self.parallel(ready))[0].float()  # type: ignore[no-any-return]
+        return self.model.through(lambda _: self.parallel, torch.float32)(images)
 
     def train_on(self, batch: TrainingBatch) -> None:
         plan, updates = self.plan, range(self.updates, self.updates + self.plan.options.replays)
@@ -125,16 +123,24 @@ class Trainer:
         return sum(ranks.gather(float(self.loss_sum))) / ranks.count()
 
 
+def _method_of(plan: Plan, model: Classifier) -> Standard:
+    if plan.method != "harden":
+        return METHODS[plan.method](plan.options, model)
+    assert plan.hardening
+    return Harden(plan.options, model, plan.hardening)
+
+
 def seconds_per_image(
-    network: nn.Module, size: int, count: int, device: torch.device, bf16: bool
+    model: Classifier, size: int, count: int, device: torch.device, bf16: bool
 ) -> float:
     """Of one forward and backward pass, measured on a copy."""
-    network = _placed(copy.deepcopy(network), device)
+    model = copy.deepcopy(model).to(device)
+    forward = model.through(lambda network: _placed(network, device), torch.float32)
     images = probe_images((3, size, size), count, device).to(memory_format=torch.channels_last)
 
     def one_pass() -> None:
         with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
-            logits = parts_of(network(images.requires_grad_()))[0]
+            logits = forward(images.requires_grad_())
         logits.sum().backward()
 
     return best_seconds(one_pass, device) / count
@@ -157,10 +163,6 @@ def prefers_bf16(plan: Plan, device: torch.device, asked: Precision) -> bool:
     if device.type == "cuda" or plan.updates_per_epoch * plan.recipe.epochs < MEASURE_FROM_UPDATES:
         return True
     network, count = plan.network(), timing_batch(plan.model_size, plan.recipe.batch_size, device)
-    Classifier(network, plan.preprocessing(), ModelInfo(plan.architecture.name)).readout(
-        (3, plan.image_size, plan.image_size)
-    )
-    low, full = (
-        seconds_per_image(network, plan.model_size, count, device, b) for b in (True, False)
-    )
+    model = plan.classifier(network)
+    low, full = (seconds_per_image(model, plan.image_size, count, device, b) for b in (True, False))
     return low < full

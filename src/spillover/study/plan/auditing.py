@@ -1,16 +1,21 @@
 """The study behind an audit: the panel, and the tables that the scorecard reads."""
 
 import math
+import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from spillover import ranks
 from spillover.data import imagenet
 from spillover.data.images import load_images
 from spillover.data.labels import LabelSpace
+from spillover.data.listing import Listing
 from spillover.data.sources import open_data
+from spillover.engine.passes import Shape
 from spillover.errors import SpilloverError
 from spillover.models import trained_format, zoo
+from spillover.models.classifier import Classifier
 from spillover.models.loading import check_class_count, load_model
 from spillover.progress import say
 from spillover.study.plan.config import StudyConfig
@@ -32,7 +37,7 @@ PANEL_BUDGET = 4 / 255
 def audit_settings(
     models: Sequence[Any],
     settings: dict[str, Any],
-    panel: Sequence[Any],
+    panel: Any,
     backbones: Sequence[str],
     transfer: dict[str, Any],
     gates: dict[str, Any],
@@ -48,22 +53,19 @@ def audit_settings(
     listing = open_data(settings["data"])
     own_size = load_images(listing, listing.labels[:1] * 0, skip_corrupt=True).sizes[0].tolist()
 
-    def examine(model: Any) -> tuple[bool, LabelSpace, int]:
-        sources = [roster.sources[member] for member in roster.members(roster.names([model])[0])]
-        loaded = load_model(sources if len(sources) > 1 else sources[0], device="cpu")
-        shape = (3, *([loaded.size] * 2 if loaded.size else own_size))
-        outputs = check_class_count(loaded, shape)
-        classes = loaded.info.classes or (listing.classes if outputs != 1000 else None)
-        return loaded.has_gradient(shape), LabelSpace(outputs, classes), math.prod(shape)
+    def examine(model: Any) -> tuple[Classifier, Shape]:
+        loaded = load_model(roster.source_of(roster.names([model])[0]), device="cpu")
+        return loaded, (3, *([loaded.size] * 2 if loaded.size else own_size))
 
-    has_gradient, (space, *_), (values, *_) = zip(*map(examine, models), strict=True)
-    panel, missing, train = list(panel), list[str](), []
+    has_gradient = [loaded.has_gradient(shape) for loaded, shape in map(examine, models)]
+    gated, shape = examine(models[0])
+    panel, missing, train = with_trained_panels(panel), list[str](), []
     if backbones:
         table = {"arch": list(backbones), "pretrained": True, "eps": PANEL_BUDGET, "norm": "linf"}
         train = [table | {"size": settings.get("size")}]
         panel += [f"{arch}-{twin}" for arch in backbones for twin in ("st", "at")]
     elif not panel:
-        panel, missing = ranks.on_first(lambda: _default_panel(space))
+        panel, missing = ranks.on_first(lambda: default_panel(gated, listing, shape))
 
     stated = [config.audit.white_box_eps] if config.audit and config.audit.white_box_eps else []
     robustness: list[dict[str, Any]] = [
@@ -73,7 +75,7 @@ def audit_settings(
     ]
     transfers = []
     if panel:
-        per_pixel = threat.eps / (math.sqrt(values) if norm == "l2" else 1)
+        per_pixel = threat.eps / (math.sqrt(math.prod(shape)) if norm == "l2" else 1)
         audit["robust_eps"] = max(LEAST_ROBUST_LEVELS, round(per_pixel * LEVELS / 4)) / LEVELS
         checked = {"linf": [audit["robust_eps"]]}
         checked[norm] = [*checked.get(norm, []), threat.eps]
@@ -106,7 +108,27 @@ def _white_box_budgets(threat: Threat) -> list[float]:
     return [share * threat.eps for share in shares if share * threat.eps >= 1 / LEVELS]
 
 
-def _default_panel(space: LabelSpace) -> tuple[list[str], list[str]]:
+def with_trained_panels(panel: Any) -> list[Any]:
+    """A run's folder stands for the models that it trained, so that a panel is trained once."""
+
+    def members(given: Any) -> list[Any]:
+        held = Path(given).expanduser() / "models" if isinstance(given, str | os.PathLike) else None
+        folders = sorted(filter(trained_format.is_trained, held.glob("*"))) if held else []
+        return [*folders] or [given]
+
+    return [
+        m
+        for given in (panel if isinstance(panel, list | tuple) else [panel])
+        for m in members(given)
+    ]
+
+
+def default_panel(model: Classifier, listing: Listing, shape: Shape) -> tuple[list[str], list[str]]:
+    """Its members, and those that do not download."""
+    outputs = check_class_count(model, shape)
+    space = LabelSpace(
+        outputs, model.info.classes or (listing.classes if outputs != 1000 else None)
+    )
     if space.agrees_with(LabelSpace(1000, imagenet.wordnet_ids())):
         panel, missing = [], []
         for name in IMAGENET_PANEL:

@@ -152,6 +152,8 @@ class Audit(Settings):
     white_box_eps: Budget | None = None
     max_regression: Percent = None
     """In points, against each of the others."""
+    hardening: dict[str, Any] | None = None
+    """What `harden` did, for its report."""
 
     @field_validator("min_resistance", "max_propensity", "min_clean", "min_white_box")
     @classmethod

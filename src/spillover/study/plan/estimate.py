@@ -84,7 +84,8 @@ def _training_speed(
 ) -> tuple[float, int]:
     """Seconds per image, and the number of parameters."""
     network = find_architecture(arch).build(1000, size)
-    seconds = seconds_per_image(network, size, timing_batch(size, batch_size, device), device, bf16)
+    count = timing_batch(size, batch_size, device)
+    seconds = seconds_per_image(Classifier(network), size, count, device, bf16)
     return seconds, count_parameters(network)
 
 

@@ -110,6 +110,11 @@ class Roster:
         source = self.sources[name]
         return source if isinstance(source, tuple) else (name,)
 
+    def source_of(self, name: str) -> Any:
+        """What `load_model` takes."""
+        sources = [self.sources[member] for member in self.members(name)]
+        return sources if len(sources) > 1 else sources[0]
+
     def to_train(self) -> dict[str, ToTrain]:
         return {name: s for name, s in self.sources.items() if isinstance(s, ToTrain)}
 

@@ -1,0 +1,1 @@
+"""`harden`: fine-tune against a panel, choose the weights, and judge them as an adversary would."""
