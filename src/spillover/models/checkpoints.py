@@ -1,69 +1,116 @@
 """Weights from a checkpoint file, without running any code that it holds."""
 
-import pickle
+import os
 import re
-import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors.torch
-import torch
 from torch import Tensor, nn
 
-from spillover.errors import SpilloverError, first_line, some
+from spillover.errors import SpilloverError, first_line, nearest, some
+from spillover.models.unpickling import SystemCallError, unpickle
 
 Weights = dict[str, Tensor]
-CONTAINERS = ("state_dict", "model", "model_state_dict", "net", "model_state")
+Place = tuple[str, ...]
+
+# In order of preference. The first four are timm's, which takes averaged (EMA) weights first.
+CONTAINERS = (
+    "state_dict_ema", "model_ema", "state_dict", "model", "model_state_dict", "net", "model_state",
+)  # fmt: skip
+DEEPEST = 8
 WRAPPERS = re.compile(r"^(module\.|_orig_mod\.|model\.)+")
-MOST_UNKNOWN_TYPES = 100
+# Layers' names could hold dots before PyTorch 0.4, and DenseNet's did.
+DOTTED_NAMES = re.compile(r"(denselayer\d+\.(?:norm|conv))\.(?=\d)")
+COUNTERS = ("num_batches_tracked", "n_averaged")
+SAFETENSORS = re.compile(rb'.{4}\x00{4}\{\s*"', re.DOTALL)
+PICKLED = re.compile(rb"\x80[\x02-\x05]|PK\x03\x04.*?/data\.pkl", re.DOTALL)
 
 
-class _Inert:
-    """Takes the place of whatever a pickle asks for beside tensors, and does nothing."""
+class Checkpoint(NamedTuple):
+    weights: Weights
+    notes: list[str]
+    """Says which weights were taken, if the file holds several sets."""
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> "_Inert":
-        return super().__new__(cls)
 
-    def __setstate__(self, state: Any) -> None:
-        self.is_module = isinstance(state, dict) and "_parameters" in state
+def _head(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(512)
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Whether it starts as PyTorch or safetensors files do, whatever its suffix."""
+    return path.is_file() and any(form.match(_head(path)) for form in (SAFETENSORS, PICKLED))
 
 
 def read_weights(path: Path) -> Weights:
+    return read_checkpoint(path).weights
+
+
+def read_checkpoint(path: Path, entry: str | None = None) -> Checkpoint:
+    """`entry` names one set of weights by the keys that lead to it, joined by dots."""
+    content = _content(path)
+    places = dict(_weights_in(content, (), set()))
+    # Beside a network's weights, a few loose numbers (a loss, a random state) are no choice.
+    places = {p: found for p, found in places.items() if _has_layers(found)} or places
+    if places and not any(places.values()):
+        raise _whole_module(path, "torch.load(PATH, weights_only=False)")
+    if not places:
+        keys = some(content, 10) if isinstance(content, Mapping) else ""
+        raise SpilloverError(f"{path} holds no weights. Its keys are: {keys or 'none'}.")
+    named = {
+        ".".join(place) or ".": place for place in sorted(places, key=_preference) if places[place]
+    }
+    if entry is None:
+        entry, *others = named
+        if others and _preference(named[entry]) == _preference(named[others[0]]):
+            raise SpilloverError(
+                f"{path} holds several sets of weights, in a list or under unusual keys: "
+                f'{some(named)}. Choose one in the model card, as in entry = "{entry}".'
+            )
+    elif entry not in named:
+        raise SpilloverError(
+            f"{path} has no weights under '{entry}'.{nearest(entry, named)} It has: {some(named)}."
+        )
+    weights = places[named.pop(entry)]
+    note = (
+        f"The weights of {path.name} are those under {entry}, not {some(named)}. "
+        "`entry` in a model card chooses others."
+    )
+    return Checkpoint(weights, [note] if named else [])
+
+
+def _content(path: Path) -> Any:
     if not path.is_file():
         raise SpilloverError(f"{path} does not exist.")
-    with path.open("rb") as file:
-        head = file.read(256).lstrip().lower()
-    if head.startswith((b"<!doctype", b"<html", b"<?xml")):
+    head = _head(path)
+    if head.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
         raise SpilloverError(f"{path} is an HTML page, not weights. Download the raw file.")
     if head.startswith(b"version https://git-lfs"):
         raise SpilloverError(f"{path} is a Git LFS pointer, not weights. Run `git lfs pull`.")
     try:
-        is_safetensors = path.suffix.lower() == ".safetensors"
-        content = safetensors.torch.load_file(path) if is_safetensors else _unpickle(path)
-    except SpilloverError:
-        raise
+        if SAFETENSORS.match(head):
+            return safetensors.torch.load_file(path)
+        with path.open("rb") as file:
+            return unpickle(file)
+    except SystemCallError as call:
+        raise SpilloverError(
+            f"{path} cannot be loaded without running code from it (it asks for {call}). If you "
+            "trust it, load it yourself and save its state_dict alone."
+        ) from None
     except Exception as error:
         if "TorchScript" in str(error):
             raise _whole_module(path, "torch.jit.load(PATH)") from None
+        if "legacy .tar" in str(error):
+            raise SpilloverError(
+                f"{path} is a tar archive. Unpack it, or if it is in PyTorch's first format and "
+                "you trust it: torch.save(torch.load(PATH, weights_only=False), 'weights.pt')"
+            ) from None
         raise SpilloverError(
             f"{path} is truncated or is not a checkpoint. Download or copy it again. "
             f"({first_line(error)[:120]})"
         ) from None
-    while isinstance(content, Mapping) and (
-        key := next((k for k in CONTAINERS if isinstance(content.get(k), Mapping | _Inert)), None)
-    ):
-        content = content[key]
-    if getattr(content, "is_module", False):
-        raise _whole_module(path, "torch.load(PATH, weights_only=False)")
-    entries = content if isinstance(content, Mapping) else {}
-    weights = {str(key): value for key, value in entries.items() if isinstance(value, Tensor)}
-    if not weights:
-        raise SpilloverError(
-            f"{path} holds no weights at its top or under {some(CONTAINERS)}. "
-            f"Its keys are: {some(entries, 10) or 'none'}."
-        )
-    return weights
 
 
 def _whole_module(path: Path, loader: str) -> SpilloverError:
@@ -74,31 +121,47 @@ def _whole_module(path: Path, loader: str) -> SpilloverError:
     )
 
 
-def _unpickle(path: Path) -> Any:
-    """torch's restricted loader, with an inert stand-in for each type that it does not know."""
-    unknown: list[Any] = []
-    for _ in range(MOST_UNKNOWN_TYPES):
-        try:
-            with torch.serialization.safe_globals(unknown), warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                return torch.load(path, map_location="cpu", weights_only=True)
-        except pickle.UnpicklingError as error:
-            wanted = re.search(r"GLOBAL (\S+) was not an allowed global", str(error))
-            if wanted is None:
-                reason = re.search(r"(Trying to load unsupported|Can only|Only s).*", str(error))
-                if reason is None:
-                    raise
-                raise SpilloverError(
-                    f"{path} cannot be loaded without running code from it ({reason[0]}). If you "
-                    "trust it, load it yourself and save its state_dict alone."
-                ) from None
-            unknown.append((_Inert, wanted[1]))
-    raise SpilloverError(f"{path} holds too many kinds of object. Save its state_dict alone.")
+def _weights_in(content: Any, place: Place, seen: set[int]) -> Iterator[tuple[Place, Weights]]:
+    """Every table of tensors, however it is nested. A pickled module gives an empty one."""
+    if not isinstance(content, Mapping | list | tuple) or id(content) in seen:
+        return
+    seen.add(id(content))
+    if getattr(content, "is_module", False):
+        yield place, {}
+    entries = content if isinstance(content, Mapping) else dict(enumerate(content))
+    is_optimiser = "param_groups" in entries
+    if is_optimiser or len(place) > DEEPEST:
+        return
+    if own := {k: t for k, t in entries.items() if isinstance(k, str) and isinstance(t, Tensor)}:
+        yield place, own
+    for key, value in entries.items():
+        yield from _weights_in(value, (*place, str(key)), seen)
+
+
+def _has_layers(weights: Weights) -> bool:
+    return not weights or any(tensor.ndim > 1 for tensor in weights.values())
+
+
+def _preference(place: Place) -> list[int]:
+    """A usual key comes before the table that holds it, and that before any other key."""
+    last = len(CONTAINERS)
+    return [*(CONTAINERS.index(key) if key in CONTAINERS else last + 1 for key in place), last]
 
 
 def unwrapped(weights: Mapping[str, Tensor]) -> Weights:
-    """Without the prefixes that DataParallel, torch.compile and training wrappers add."""
-    return {WRAPPERS.sub("", key).replace("._orig_mod.", "."): t for key, t in weights.items()}
+    """Without counters, and without the prefixes that wrappers (DataParallel, Lightning) add."""
+    bare = {_plain(key): tensor for key, tensor in _uncounted(weights).items()}
+    shared = os.path.commonprefix(list(bare)).rfind(".") + 1  # noqa: RUF071 (keys, not paths)
+    return {key[shared:]: tensor for key, tensor in bare.items()}
+
+
+def _plain(key: str) -> str:
+    return DOTTED_NAMES.sub(r"\1", WRAPPERS.sub("", key).replace("._orig_mod.", "."))
+
+
+def _uncounted(weights: Mapping[str, Tensor]) -> Weights:
+    """No output depends on a counter, and old files have none."""
+    return {key: tensor for key, tensor in weights.items() if not key.endswith(COUNTERS)}
 
 
 def take_normalisation(weights: Weights) -> tuple[Weights, list[float] | None, list[float] | None]:
@@ -111,13 +174,8 @@ def take_normalisation(weights: Weights) -> tuple[Weights, list[float] | None, l
     return own, mean, std
 
 
-def load_strictly(network: nn.Module, weights: Weights, source: object) -> None:
-    state = network.state_dict()
-    found, expected = unwrapped(weights), unwrapped(state)
-    if len(found) != len(weights) or len(expected) != len(state):
-        found, expected = weights, state
-    # Files from before PyTorch 0.4.1 have no batch counters, and no output depends on them.
-    found = {k: t for k, t in expected.items() if k.endswith("num_batches_tracked")} | found
+def misfits(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> str:
+    """What keeps these weights out of a network with that state, or nothing."""
     problems = {
         "Missing": [key for key in expected if key not in found],
         "Unexpected": [key for key in found if key not in expected],
@@ -127,7 +185,20 @@ def load_strictly(network: nn.Module, weights: Weights, source: object) -> None:
             if key in found and found[key].shape != tensor.shape
         ],
     }
-    if any(problems.values()):
-        listed = " ".join(f"{kind}: {some(keys)}." for kind, keys in problems.items() if keys)
-        raise SpilloverError(f"{source} does not fit the architecture. {listed}")
-    network.load_state_dict({own: found[key] for own, key in zip(state, expected, strict=True)})
+    return " ".join(f"{kind}: {some(keys)}." for kind, keys in problems.items() if keys)
+
+
+def load_strictly(network: nn.Module, weights: Weights, source: object) -> None:
+    state = network.state_dict()
+    given, own = _uncounted(weights), _uncounted(state)
+    found, expected = unwrapped(given), unwrapped(own)
+    collide = len(found) != len(given) or len(expected) != len(own)
+    if collide or len(given.keys() & own.keys()) > len(found.keys() & expected.keys()):
+        found, expected = given, own
+    if problems := misfits(found, expected):
+        raise SpilloverError(f"{source} does not fit the architecture. {problems}")
+    # Counters are loaded where they can be, since they are part of the weights' digest.
+    in_file = {_plain(key): tensor for key, tensor in weights.items()}
+    state.update({key: in_file.get(_plain(key), state[key]) for key in state.keys() - own.keys()})
+    state.update({key: found[bare] for key, bare in zip(own, expected, strict=True)})
+    network.load_state_dict(state)
