@@ -1,12 +1,14 @@
 """One image: a file or array becomes upright 8-bit RGB, at the size of a study."""
 
 import io
+import re
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
+from pydantic import AfterValidator
 
 from spillover.errors import SpilloverError, first_line
 
@@ -18,7 +20,33 @@ SUFFIXES = {
 
 Pixels = NDArray[Any]
 Stored = Path | bytes | Pixels | Image.Image
-Resize = Literal["crop", "squash"]
+FITTING = re.compile(r"(crop|squash)(?:,fraction=(1|[01]?\.\d+))?(?:,filter=(bicubic|bilinear))?")
+
+
+class Fitting(NamedTuple):
+    """How a photograph reaches a size. As text, it is the setting `resize`."""
+
+    mode: str = "crop"
+    fraction: float = 1.0
+    """Of each side, around the centre."""
+    filter: str = "bicubic"
+
+    @classmethod
+    def parse(cls, text: str) -> "Fitting":
+        found = FITTING.fullmatch(text.replace(" ", ""))
+        if found is None or not 0.1 <= float(found[2] or 1) <= 1:
+            raise SpilloverError(
+                f"'{text}' is no way to resize. Give crop or squash, then if needed a fraction "
+                "from 0.1 to 1 and a filter, as in crop,fraction=0.875,filter=bilinear."
+            )
+        return cls(found[1], float(found[2] or 1), found[3] or "bicubic")
+
+    def __str__(self) -> str:
+        fraction = f",fraction={self.fraction:g}" if self.fraction < 1 else ""
+        return self.mode + fraction + (f",filter={self.filter}" if self.filter != "bicubic" else "")
+
+
+Resize = Annotated[str, AfterValidator(lambda text: str(Fitting.parse(text)))]
 
 
 class CorruptImageError(SpilloverError):
@@ -108,12 +136,26 @@ def fit(pixels: Pixels, size: tuple[int, int], resize: Resize) -> Pixels:
     if pixels.shape[:2] == size:
         return pixels
     image, target = Image.fromarray(pixels), size[::-1]
-    if resize == "squash":
-        return np.asarray(image.resize(target, Image.Resampling.BICUBIC))
+    if resize != "crop":
+        return _scale_and_crop(image, target, Fitting.parse(resize))
     top, left = (pixels.shape[0] - size[0]) // 2, (pixels.shape[1] - size[1]) // 2
     if min(pixels.shape[0] - size[0], pixels.shape[1] - size[1]) == 0:
         return pixels[top : top + size[0], left : left + size[1]]
     return np.asarray(ImageOps.fit(image, target, Image.Resampling.BICUBIC))
+
+
+def _scale_and_crop(image: Image.Image, target: tuple[int, int], fitting: Fitting) -> Pixels:
+    """With the rounding of torchvision's Resize and CenterCrop, which published figures use."""
+    sides, wanted = np.array(image.size), np.array(target)
+    scaled = (wanted / fitting.fraction).astype(int)
+    if fitting.mode == "crop":
+        tightest = (scaled / sides).argmax()
+        scaled = sides * scaled[tightest] // sides[tightest]
+    if scaled.prod() > PIXEL_LIMIT:
+        raise _too_large(f"Once scaled, an image of {image.width}x{image.height}")
+    left, top = np.rint((scaled - wanted) / 2).astype(int).tolist()
+    image = image.resize(scaled.tolist(), Image.Resampling[fitting.filter.upper()])
+    return np.asarray(image.crop((left, top, left + target[0], top + target[1])))
 
 
 def encode(pixels: Pixels, jpeg_quality: int | None = None) -> bytes:

@@ -1,13 +1,16 @@
 """An architecture's name becomes a network: a paper name, a small-image member, or timm's."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import timm
 import torch
+from timm.data import DEFAULT_CROP_PCT
 from torch import nn
 
+from spillover.data.pixels import Fitting, Resize
 from spillover.errors import SpilloverError, first_line, nearest
 from spillover.models import small, zoo
 from spillover.models.info import Kind, family_of
@@ -26,6 +29,8 @@ class Architecture:
     std: tuple[float, ...]
     has_weights: bool = False
     fixed_size: bool = False
+    resize: Resize = "crop"
+    """How the pipeline of its published weights brings a photograph to its size."""
 
     @property
     def family(self) -> str:
@@ -82,6 +87,7 @@ def find_architecture(name: str) -> Architecture:
         return Architecture(name, "vit_tiny_patch16_224", 224, HALF, HALF, fixed_size=True)
     timm_name = (zoo.PAPER[name].weights or "") if name in zoo.PAPER else name
     timm_name = re.sub(r"^(hf[-_]hub:)?timm/", "", timm_name)
+    timm_name = timm.models.get_deprecated_models().get(timm_name) or timm_name
     arch, _, tag = timm_name.partition(".")
     tagged = timm.list_pretrained()
     if not timm.is_model(arch) or (tag and timm_name not in tagged):
@@ -99,7 +105,16 @@ def find_architecture(name: str) -> Architecture:
         tuple(config.std),
         config.has_weights,
         config.fixed_input_size,
+        published_resize(config.to_dict()),
     )
+
+
+def published_resize(config: Mapping[str, Any]) -> Resize:
+    """From a timm configuration. Padding is not reproduced: such a model sees a whole crop."""
+    mode = "squash" if config.get("crop_mode") == "squash" else "crop"
+    fraction = min(config.get("crop_pct") or DEFAULT_CROP_PCT, 1)
+    is_bilinear = config.get("interpolation") == "bilinear"
+    return str(Fitting(mode, fraction, "bilinear" if is_bilinear else "bicubic"))
 
 
 def kind_of(network: nn.Module) -> Kind | None:

@@ -10,9 +10,11 @@ from spillover.data.evidence import settle_order
 from spillover.data.images import Images, load_images
 from spillover.data.labels import LabelSpace, goals_for, readings
 from spillover.data.listing import Indices, Listing
+from spillover.data.pixels import Resize
 from spillover.data.sampling import choose_images, skipped_notes
 from spillover.data.sources import open_data
 from spillover.engine.passes import to_tensor
+from spillover.errors import some
 from spillover.files import key_of
 from spillover.progress import say
 from spillover.study.plan.schedule import Job, Model, Row, rows_of
@@ -22,7 +24,9 @@ from spillover.study.run.sample import (
     Sample,
     Size,
     default_size,
+    own_resize,
     shard_length,
+    widest,
 )
 from spillover.study.run.sets import ImageSet
 from spillover.study.run.trained_models import train_models, training_images
@@ -90,6 +94,7 @@ class _Preparation:
             training = {limit: self._relabelled(each, space) for limit, each in training.items()}
         train_models(self.workspace, training, space.outputs)
         lineup.describe([*models, *map(Model, roster.to_train())], image_size)
+        self.inputs.tell([note for info in lineup.info.values() for note in info.notes])
 
         for given in sets:
             self._keep_apart(given)
@@ -219,10 +224,36 @@ class _Preparation:
             height, width = ranks.on_first(
                 lambda: folder.remember(f"size-{data}", decide, possible.__contains__)
             )
-        stated = "resize" in config.model_fields_set or not sets
-        resize = config.resize if stated else sets[0].resize or config.resize
+        resize = self._resize(images, (height, width), sets, data)
         length = folder.remember(
             f"shard-{height}x{width}",
             lambda: shard_length((height, width), len(images), self.lineup.device.type),
         )
         return Sample(images, labels, (height, width), resize, length)
+
+    def _resize(self, images: Images, size: Size, sets: list[Offered], data: str) -> Resize:
+        """One for all the models, so that they see the same pixels and share a budget."""
+        config, folder = self.config, self.workspace.folder
+        infos = [self.lineup.info[model] for model in self.schedule.models if not model.defences]
+        own = {info.name: own_resize(images, size, info) for info in infos}
+        if "resize" in config.model_fields_set:
+            resize = config.resize
+        elif sets:
+            resize = sets[0].resize or config.resize
+        else:
+            # Added models keep the run's choice, as they keep its size.
+            wanted = list(own.values())
+            resize = ranks.on_first(
+                lambda: folder.remember(
+                    f"resize-{key_of(data, size)}", partial(widest, wanted), wanted.__contains__
+                )
+            )
+        differing = [f"{name} ({each})" for name, each in own.items() if each != resize]
+        if differing and images.shared_size != size:
+            self.inputs.tell(
+                [
+                    f"All the models see the images fitted by resize = {resize}, so clean accuracy "
+                    f"may differ from that of their own pipelines for: {some(differing, 100)}."
+                ]
+            )
+        return resize

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from spillover.data.images import CACHE_BYTES, Images
 from spillover.data.listing import Indices
-from spillover.data.pixels import Pixels, Resize
+from spillover.data.pixels import Fitting, Pixels, Resize
 from spillover.engine.passes import as_floats, to_tensor
 from spillover.errors import SpilloverError
 from spillover.files import key_of
+from spillover.models.info import ModelInfo
 
 Size = tuple[int, int]
 MOST_SHARDS = 256
@@ -26,6 +27,16 @@ def default_size(images: Images, model_sizes: Sequence[int | None]) -> Size:
     if own is None:
         raise SpilloverError("The images differ in size and no model states one. Give --size.")
     return own
+
+
+def own_resize(images: Images, size: Size, model: ModelInfo) -> Resize:
+    """Images that come at the study's size or the model's have been cropped already."""
+    return "crop" if images.shared_size in (size, (model.size, model.size)) else model.resize
+
+
+def widest(resizes: Sequence[Resize]) -> Resize:
+    """The one that cuts least away, so that no model loses a part that it expects to see."""
+    return max(sorted(resizes), key=lambda resize: Fitting.parse(resize).fraction)
 
 
 def shard_length(size: Size, images: int, device_type: str) -> int:
