@@ -1,0 +1,1 @@
+"""From a file of weights, and images that it knows, to its model card."""
