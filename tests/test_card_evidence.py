@@ -1,6 +1,7 @@
 """Cards are held against the user's images, and written from them."""
 
 import tomllib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,9 @@ import spillover
 from spillover import SpilloverError
 from spillover.models import identifying
 from spillover.models.architectures import find_architecture
+from spillover.models.feeding import Feeding
+from spillover.study.carding import measuring
+from spillover.study.carding.draft import Draft
 from spillover.study.run.trials import Trials
 
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
@@ -124,7 +128,7 @@ def hollow(build):
         ("efficientnet_b0", {"num_classes": 1}, None),
         ("convnext_tiny", {"num_classes": 37}, None),
         ("vit_tiny_patch16_224", {"num_classes": 5}, 224),
-        ("vit_small_patch32_224", {"img_size": 96}, 96),
+        ("vit_small_patch16_224", {"img_size": 160}, 160),
     ],
 )
 def test_timm_architectures_are_identified(name, options, size):
@@ -190,6 +194,16 @@ def test_without_evidence_the_card_is_a_template_that_says_what_is_missing(image
     assert "Wrong shape: conv1.weight" in template("w.pt", images)["arch"]
     torch.save(toys.smooth_net().state_dict(), "w.pt")
     assert "No timm or torchvision" in template("w.pt", images)["arch"]
+
+
+def test_ties_are_settled_only_by_what_is_published():
+    usual, draft = Feeding((0.5,), (0.25,), 32), Draft(Path("m.toml"))
+    ties = [usual.normalised([0], [1]), usual.normalised([0.5], [0.5])]
+    measuring._settle_colouring(draft, usual, ties)
+    measuring._settle_size(draft, (32,), [replace(usual, size=size) for size in (128, 160)])
+    assert [*draft.missing] == ["mean", "std", "size"] and "-1 to 1" in draft.missing["mean"]
+    measuring._settle_colouring(draft, usual, [usual, *ties])
+    assert draft.keys["std"] == [0.25] and "0 to 1; -1 to 1" in draft.notes[0]
 
 
 def test_names_for_one_function_are_no_doubt_but_other_functions_are():

@@ -4,7 +4,8 @@ import csv
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, lru_cache
+from math import isqrt
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +27,7 @@ INDEX = Path(__file__).with_name("architectures.csv")
 TORCHVISION = "torchvision.models:"
 # No layer is this wide by chance, so it marks the heads of an outline.
 MARK = 1009
-# Each is the smallest size with its number of patches, for the usual patches in turn.
-BOUND_SIZES = dict.fromkeys(size for patch in (32, 16, 14) for size in range(patch, 519, patch))
+PATCHES = (8, 14, 16, 32)
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,7 @@ def _describe(name: str, classes: int) -> Fit:
     return Fit(architecture, {"factory": factory, "arguments": arguments})
 
 
+@lru_cache(maxsize=64)
 def outline(name: str, classes: int = MARK, size: int | None = None, channels: int = 3) -> Weights:
     fit = _describe(name, classes)
     with warnings.catch_warnings(), torch.random.fork_rng([]):
@@ -110,14 +111,23 @@ def identify(weights: Weights) -> list[Fit]:
         raise SpilloverError("No timm or torchvision architecture has these keys.")
     if fits := [fit for name in alike if (fit := _fit(name, found))]:
         return fits
-    # Position embeddings and the like may be those of another size.
     nearest = (alike or same_keys)[0]
+    expected = outline(nearest, _ends(nearest, found)[0] or MARK)
     if _describe(nearest, 2).architecture.fixed_size:
-        for size in BOUND_SIZES:
-            if _fit(nearest, found, size):
-                return [fit for name in alike or [nearest] if (fit := _fit(name, found, size))]
-    problems = misfits(found, outline(nearest, _ends(nearest, found)[0] or MARK))
-    raise SpilloverError(f"The keys are those of {nearest}, which does not fit. {problems}")
+        for size in _sizes_implied(found, expected):
+            if fits := [fit for name in alike or [nearest] if (fit := _fit(name, found, size))]:
+                return fits
+    raise SpilloverError(
+        f"The keys are those of {nearest}, which does not fit. {misfits(found, expected)}"
+    )
+
+
+def _sizes_implied(found: Weights, expected: Weights) -> list[int]:
+    """An unexpected length, as of a position embedding, may count another size's patches."""
+    lengths = {n for key, t in found.items() for n in set(t.shape) - set(expected[key].shape)}
+    return (
+        sorted({isqrt(n) * patch for n in lengths for patch in PATCHES}) if len(lengths) < 3 else []
+    )
 
 
 def _plainness(name: str) -> tuple[bool, bool, int, str]:

@@ -33,7 +33,10 @@ class Draft:
     """Clean accuracy in percent, with its 95% interval, for everything that was tried."""
 
     def leave(self, reason: str, *keys: str) -> None:
-        self.missing |= {key: reason for key in keys if key not in self.keys}
+        """Those of the keys that are not known already."""
+        left = {key: reason for key in keys if key not in self.keys}
+        self.missing |= left
+        self.notes += [] if left else [reason]
 
     def gaps(self) -> list[tuple[str, list[str]]]:
         """The missing keys, by reason."""

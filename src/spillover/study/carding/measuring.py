@@ -14,6 +14,7 @@ from spillover.data.images import Images
 from spillover.data.labels import LabelSpace, readings
 from spillover.data.listing import Indices, Listing
 from spillover.errors import SpilloverError, some
+from spillover.models.feeding import Feeding
 from spillover.progress import say
 from spillover.study.carding.candidates import Candidate
 from spillover.study.carding.draft import Draft
@@ -47,7 +48,9 @@ def measure(draft: Draft, candidates: Sequence[Candidate], images: Images) -> No
         reason = f"Nothing that was tried classifies these images. The likely cause is {fault}."
         draft.leave(reason, "mean", "std", "size")
         return
-    _settle_feeding(draft, contest[winner], finding)
+    usual = contest[winner].stated
+    _settle_colouring(draft, usual, finding.colourings)
+    _settle_size(draft, (usual.size, contest[winner].own_side), finding.sizings)
     with suppress(SpilloverError):  # Without names, a study asks for the order itself.
         order = settle_order(shown, predictions, images.listing.origin)
         draft.keys |= _classes(images.listing, orders[order], outputs)
@@ -84,35 +87,28 @@ def _contest(
     return unbeaten, search(unbeaten[0])
 
 
-def _settle_feeding(draft: Draft, trials: Trials, finding: Finding) -> None:
-    """Among ties, what is published for the architecture is chosen. Without it, nothing is."""
-    choice, usual = finding.choice, trials.stated
-    keys = choice.keys()
-    colourings = [each.colouring for each in finding.colourings]
-    sizes = [each.size for each in finding.sizings]
+def _settle_colouring(draft: Draft, usual: Feeding, unbeaten: list[Feeding]) -> None:
+    """Among unlike ties, only what is published for the architecture can be chosen."""
+    choice, *ties = unbeaten
     is_usual = replace(choice, size=usual.size) == usual
-    if is_usual or all(
-        each.resembles(choice) for each in finding.colourings if each.bgr == choice.bgr
-    ):
-        draft.keys = (
-            draft.keys | {key: keys[key] for key in ("mean", "std", "channels")} | draft.keys
-        )
-        if colourings[1:]:
-            draft.notes.append(
-                f"These images do not tell {colourings[0]} from: {'; '.join(colourings[1:])}."
-            )
-    else:
-        tied = "; ".join(
-            f"{each.colouring}: mean {[*each.mean]}, std {[*each.std]}"
-            for each in finding.colourings
-        )
-        draft.leave(f"These do about equally well: {tied}.", "mean", "std")
-    if choice.size in (usual.size, trials.own_side) or len(sizes) == 1:
-        draft.keys["size"] = choice.size
-        if sizes[1:]:
-            draft.notes.append(f"These images do not tell size {sizes[0]} from: {some(sizes[1:])}.")
-    else:
-        draft.leave(f"These sizes do about equally well: {some(sizes)}.", "size")
+    if not is_usual and any(tie.bgr == choice.bgr and not tie.resembles(choice) for tie in ties):
+        listed = (f"{each.colouring} (mean {[*each.mean]}, std {[*each.std]})" for each in unbeaten)
+        draft.leave(f"These do about equally well: {'; '.join(listed)}.", "mean", "std")
+        return
+    draft.keys |= {key: value for key, value in choice.keys().items() if key != "size"}
+    if ties:
+        others = "; ".join(tie.colouring for tie in ties)
+        draft.notes.append(f"These images do not tell {choice.colouring} from: {others}.")
+
+
+def _settle_size(draft: Draft, likely: tuple[int | None, ...], unbeaten: list[Feeding]) -> None:
+    choice, *ties = (each.size for each in unbeaten)
+    if ties and choice not in likely:
+        draft.leave(f"These sizes do about equally well: {some([choice, *ties])}.", "size")
+        return
+    draft.keys["size"] = choice
+    if ties:
+        draft.notes.append(f"These images do not tell size {choice} from: {some(ties)}.")
 
 
 def _classes(listing: Listing, outputs_of_rows: Indices, outputs: int) -> dict[str, Any]:
