@@ -56,7 +56,7 @@ class Architecture:
         if pretrained and not self.has_weights:
             raise SpilloverError(
                 f"{self.timm_name or self.name} has no pretrained weights. "
-                "Train it with `spillover train`, or give your weights in a model card."
+                "Train it with `spillover train`, or describe your own with `spillover card`."
             )
         if self.name in small.ARCHITECTURES:
             return small.ARCHITECTURES[self.name](classes or 1000, size)
