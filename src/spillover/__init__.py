@@ -10,7 +10,9 @@ if TYPE_CHECKING:
     from spillover.models.classifier import Classifier
     from spillover.models.loading import load_model
     from spillover.report.results import Results
+    from spillover.study.carding.command import card
     from spillover.study.commands import audit, craft, explain, robustness, train, transfer
+    from spillover.study.hardening.command import harden
     from spillover.study.study import Study
 
 __version__ = "0.1.0"
@@ -21,8 +23,10 @@ __all__ = [
     "Study",
     "attacks",
     "audit",
+    "card",
     "craft",
     "explain",
+    "harden",
     "load_model",
     "robustness",
     "train",
@@ -32,6 +36,8 @@ __all__ = [
 # Imported on first use: torch takes seconds, and `--help` needs none of it.
 _HOMES = {
     "Classifier": "models.classifier",
+    "card": "study.carding.command",
+    "harden": "study.hardening.command",
     "load_model": "models.loading",
     "Results": "report.results",
     "Study": "study.study",

@@ -11,6 +11,7 @@ import typer
 from typer import Argument, Option
 
 import spillover
+from spillover import cli_card
 from spillover.errors import SpilloverError
 
 if TYPE_CHECKING:
@@ -52,7 +53,13 @@ Defences = Annotated[
 Steps = Annotated[int | None, Option(help="Steps of each attack that takes them.")]
 Limit = Annotated[int | None, Option(help="A seeded sample, with the classes in proportion.")]
 Size = Annotated[int | None, Option(metavar="PIXELS", help="The side of the images.")]
-Resize = Annotated[str | None, Option(metavar="crop|squash", help="How images reach that size.")]
+Resize = Annotated[
+    str | None,
+    Option(
+        metavar="crop|squash",
+        help="How images reach that size, as in crop,fraction=0.875. Default: as the models do.",
+    ),
+]
 Seed = Annotated[int | None, Option(help="Default 0.")]
 Device = Annotated[str | None, Option(help="cpu, cuda, cuda:1 or mps. Default: the best here.")]
 Precision = Annotated[str | None, Option(metavar="auto|fp32|bf16", help="fp32 is the plain path.")]
@@ -385,6 +392,9 @@ def explain(
     """Integrated-gradient maps, and how alike the models are."""
     keywords = _keywords(locals())
     _show(spillover.explain(**keywords))
+
+
+app.command()(cli_card.card)
 
 
 @app.command()

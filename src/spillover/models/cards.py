@@ -9,13 +9,14 @@ from pydantic import Field, field_validator, model_validator
 from torch import nn
 
 from spillover.data.imagenet import canonical
+from spillover.data.pixels import Resize
 from spillover.errors import SpilloverError
 from spillover.models.adapters import KerasNetwork, OnnxNetwork, adapted
 from spillover.models.architectures import find_architecture, kind_of
 from spillover.models.checkpoints import (
     Weights,
     load_strictly,
-    read_weights,
+    read_checkpoint,
     take_normalisation,
     unwrapped,
 )
@@ -38,10 +39,12 @@ class Card(Settings):
     factory: str | None = None
     arguments: dict[str, Any] = Field(default_factory=dict)
     weights: str | None = None
+    entry: str | None = None
     mean: list[float] = Field(default_factory=list)
     std: list[float] = Field(default_factory=list)
     size: int | None = Field(None, ge=1, le=4096)
     crop: float = Field(1.0, gt=0, le=1)
+    resize: Resize = "crop"
     channels: Literal["rgb", "bgr"] = "rgb"
     accuracy: float | None = Field(None, gt=1, le=100)
     """Expected on clean images, in percent."""
@@ -52,7 +55,7 @@ class Card(Settings):
     prompt: str | None = None
     defence: list[Named] = Field(default_factory=list)
 
-    @field_validator("training", "kind", mode="before")
+    @field_validator("training", "kind", "channels", mode="before")
     @classmethod
     def _any_case(cls, value: Any) -> Any:
         text = str(value).strip()
@@ -106,6 +109,7 @@ def open_card(card: Card, folder: Path, name: str) -> Parts:
         training=card.training,
         classes=canonical(tuple(card.classes)) or info.classes,
         card=card.model_dump(exclude_unset=True),
+        resize=card.resize if "resize" in card.model_fields_set else info.resize,
     )
     return network, Preprocessing(mean, std, card.size or own.size, card.crop, own.grey, bgr), info
 
@@ -127,8 +131,10 @@ def _open(card: Card, folder: Path, name: str) -> Parts:
 
 def _open_built(card: Card, folder: Path, path: Path | None, name: str) -> Parts:
     weights, mean, std = None, None, None
+    notes: list[str] = []
     if path and not card.is_onnx:
-        weights, mean, std = take_normalisation(read_weights(path))
+        held, notes = read_checkpoint(path, card.entry)
+        weights, mean, std = take_normalisation(held)
     stated = torch.tensor(card.mean + card.std)
     if mean and std and card.mean and (
         len(stated) != len(mean + std) or not stated.allclose(torch.tensor(mean + std), atol=1e-3)
@@ -162,6 +168,7 @@ def _open_built(card: Card, folder: Path, path: Path | None, name: str) -> Parts
         architecture.family if architecture else None,
         network.kind if isinstance(network, KerasNetwork) else kind_of(network),
         code=code,
+        notes=notes,
     )
     return network, Preprocessing(mean or [0], std or [1], size), info
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from spillover.errors import SpilloverError
 from spillover.files import key_of
-from spillover.models.architectures import kind_of
+from spillover.models.architectures import kind_of, published_resize
 from spillover.models.hub import explained, published_classes
 from spillover.models.info import ModelInfo, family_of
 from spillover.models.preprocessing import Preprocessing
@@ -52,5 +52,6 @@ def open_timm(
         kind_of(network),
         classes=published_classes(names),
         code=key_of(timm.models.get_model_args(network)),
+        resize=published_resize(data),
     )
     return network, Preprocessing(data["mean"], data["std"], size or height), info

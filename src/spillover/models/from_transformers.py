@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
+from spillover.data.pixels import Fitting
 from torch import nn
 
 from spillover.data.imagenet import canonical
@@ -54,5 +56,8 @@ def open_transformers(
     processor = load(library.AutoImageProcessor)
     measured = measure(lambda image: processor(image, return_tensors="pt").pixel_values[0], source)
     family = family_of(whole.config.model_type)
-    info = ModelInfo(reference, None, family, kind_of(network), None, names, code)
+    fitting = Fitting("squash" if measured.squashes else "crop", round(measured.crop_fraction, 3))
+    if getattr(processor, "resample", None) == Image.Resampling.BILINEAR:
+        fitting = fitting._replace(filter="bilinear")
+    info = ModelInfo(reference, None, family, kind_of(network), None, names, code, resize=str(fitting))
     return network, measured.preprocessing, info

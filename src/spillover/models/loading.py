@@ -171,6 +171,7 @@ def _from_name(
             arch=arch,
             weights=f"{HUB}{zoo.ROBUST_REPOSITORY}/{file}",
             size=224,
+            resize="crop,fraction=0.875,filter=bilinear",
             training="ST" if reference.endswith("-st") else "AT",
             classes=list(imagenet.wordnet_ids()),
         )
@@ -216,5 +217,7 @@ def _pretrained(name: str, size: int | None) -> Parts:
         kind_of(network),
         "AT" if ADVERSARIAL_TAG.search(tag) else "ST",
         tuple(ImageNetInfo(subset).label_names()) if subset else None,
+        source=architecture.timm_name,
+        resize=architecture.resize,
     )
     return network, Preprocessing(architecture.mean, architecture.std, architecture.size), info

@@ -51,5 +51,6 @@ def open_trained(
         tuple(record["classes"]) if record["classes"] else None,
         seen=np.load(folder / record["seen"]),
         trained=record,
+        resize=start.get("resize", "crop"),
     )
     return network, preprocessing, info

@@ -7,7 +7,7 @@ import numpy as np
 
 from spillover.data.evidence import settle_order
 from spillover.data.images import Images
-from spillover.data.labels import LabelSpace, readings
+from spillover.data.labels import LabelSpace, goals_for, readings
 from spillover.data.listing import Indices, Listing
 from spillover.data.sampling import choose_images
 
@@ -39,6 +39,11 @@ class Labelling:
             self.order = settle_order(shown, predictions, listing.origin)
             self.notes.append(f"Clean accuracy shows that the classes are in {self.order} order.")
         return orders[self.order]
+
+    def goals(self, listing: Listing) -> Indices | None:
+        orders = readings(listing, self.space)
+        order = self.order if self.order in orders else next(iter(orders))
+        return goals_for(listing, self.space, order)
 
     def relabelled(
         self, images: Images, predict: Callable[[Images], Indices] | None = None

@@ -10,19 +10,24 @@ from spillover.data.evidence import settle_order
 from spillover.data.images import Images, load_images
 from spillover.data.labels import LabelSpace, goals_for, readings
 from spillover.data.listing import Indices, Listing
+from spillover.data.pixels import Resize
 from spillover.data.sampling import choose_images, skipped_notes
 from spillover.data.sources import open_data
 from spillover.engine.passes import to_tensor
+from spillover.errors import some
 from spillover.files import key_of
 from spillover.progress import say
 from spillover.study.plan.schedule import Job, Model, Row, rows_of
 from spillover.study.run import importing
 from spillover.study.run.importing import Offered
+from spillover.study.run.labelling import Labelling
 from spillover.study.run.sample import (
     Sample,
     Size,
     default_size,
+    own_resize,
     shard_length,
+    widest,
 )
 from spillover.study.run.sets import ImageSet
 from spillover.study.run.trained_models import train_models, training_images
@@ -30,7 +35,6 @@ from spillover.study.run.workspace import Workspace
 from spillover.threat import Threat
 from spillover.training.plan import count_outputs, training_rows
 
-EVIDENCE_IMAGES = 200
 
 
 @dataclass
@@ -63,7 +67,6 @@ class _Preparation:
     def __init__(self, workspace: Workspace) -> None:
         self.workspace, self.schedule = workspace, workspace.schedule
         self.config, self.lineup = workspace.config, workspace.lineup
-        self.order: str | None = self.config.class_order
         self.inputs = Inputs()
 
     def run(self) -> Inputs:
@@ -83,36 +86,29 @@ class _Preparation:
         if space is None:
             trained_on = next(iter(training.values())).listing
             space = LabelSpace(count_outputs(trained_on), trained_on.classes)
-        labels = self._labels(listing, space, images) if listing else None
-        set_labels = [self._labels(given.listing, space) for given in sets]
+        labelling = Labelling(space, config.class_order, config.skip_corrupt)
+        labels = labelling.labels(listing, self._predict) if listing else None
+        set_labels = [labelling.labels(given.listing) for given in sets]
+        self.inputs.tell(labelling.notes)
         if lineup.info:
             # The new models must number their outputs as the given ones do.
-            training = {limit: self._relabelled(each, space) for limit, each in training.items()}
+            training = {limit: labelling.relabelled(each) for limit, each in training.items()}
         train_models(self.workspace, training, space.outputs)
         lineup.describe([*models, *map(Model, roster.to_train())], image_size)
+        self.inputs.tell([note for info in lineup.info.values() for note in info.notes])
 
         for given in sets:
             self._keep_apart(given)
-            given.goals = self._goals(given.listing, space) if given.targeted else None
+            given.goals = labelling.goals(given.listing) if given.targeted else None
         if images and labels is not None:
             aims = any(plan.targeted for plan in self.schedule.attacks.by_label.values())
-            goals = self._goals(images.listing, space) if aims else None
+            goals = labelling.goals(images.listing) if aims else None
             sample = self._sample(images, labels[images.rows], sets)
             sample = sample if goals is None else replace(sample, goals=goals[images.rows])
             self._take_paired(sample, sets, set_labels)
         else:
             self._take_alone(sets, set_labels)
         return self.inputs
-
-    def _relabelled(self, images: Images, space: LabelSpace) -> Images:
-        labels = self._labels(images.listing, space)
-        return replace(
-            images, listing=replace(images.listing, labels=labels, classes=space.classes)
-        )
-
-    def _goals(self, listing: Listing, space: LabelSpace) -> Indices | None:
-        orders = readings(listing, space)
-        return goals_for(listing, space, self.order if self.order in orders else next(iter(orders)))
 
     def _keep_apart(self, given: Offered) -> None:
         """A set may name a surrogate that is not the study's model of that name."""
@@ -175,33 +171,10 @@ class _Preparation:
         self.inputs.tell(notes)
         return images
 
-    def _labels(self, listing: Listing, space: LabelSpace, clean: Images | None = None) -> Indices:
-        orders = readings(listing, space)
-        first = next(iter(orders.values()))
-        if all((labels == first).all() for labels in orders.values()):
-            return first
-        if self.order is None:
-            predictions = None
-            if clean is not None:
-                # Evidence comes from a sample of its own: the study's may be only a few images.
-                rows = np.arange(len(listing.names))
-                clean, _ = choose_images(
-                    listing, rows, EVIDENCE_IMAGES, 0, [], self.config.skip_corrupt
-                )
-                model = self.lineup.load(next(iter(self.lineup.info)))
-                size = (
-                    self._first_size(listing)
-                    if self.config.size
-                    else default_size(clean, [model.size])
-                )
-                pixels = clean.read(range(len(clean)), size, self.config.resize)
-                predictions = model.predict(to_tensor(pixels)).numpy()
-            shown = {
-                name: labels[clean.rows] if clean else labels for name, labels in orders.items()
-            }
-            self.order = settle_order(shown, predictions, listing.origin)
-            self.inputs.tell([f"Clean accuracy shows that the classes are in {self.order} order."])
-        return orders[self.order]
+    def _predict(self, images: Images) -> Indices:
+        model, config = self.lineup.load(next(iter(self.lineup.info))), self.config
+        size = (config.size, config.size) if config.size else default_size(images, [model.size])
+        return model.predict(to_tensor(images.read(range(len(images)), size, config.resize))).numpy()
 
     def _sample(self, images: Images, labels: Indices, sets: list[Offered]) -> Sample:
         config, folder, listing = self.config, self.workspace.folder, images.listing
@@ -219,10 +192,36 @@ class _Preparation:
             height, width = ranks.on_first(
                 lambda: folder.remember(f"size-{data}", decide, possible.__contains__)
             )
-        stated = "resize" in config.model_fields_set or not sets
-        resize = config.resize if stated else sets[0].resize or config.resize
+        resize = self._resize(images, (height, width), sets, data)
         length = folder.remember(
             f"shard-{height}x{width}",
             lambda: shard_length((height, width), len(images), self.lineup.device.type),
         )
         return Sample(images, labels, (height, width), resize, length)
+
+    def _resize(self, images: Images, size: Size, sets: list[Offered], data: str) -> Resize:
+        """One for all the models, so that they see the same pixels and share a budget."""
+        config, folder = self.config, self.workspace.folder
+        infos = [self.lineup.info[model] for model in self.schedule.models if not model.defences]
+        own = {info.name: own_resize(images, size, info) for info in infos}
+        if "resize" in config.model_fields_set:
+            resize = config.resize
+        elif sets:
+            resize = sets[0].resize or config.resize
+        else:
+            # Added models keep the run's choice, as they keep its size.
+            wanted = list(own.values())
+            resize = ranks.on_first(
+                lambda: folder.remember(
+                    f"resize-{key_of(data, size)}", partial(widest, wanted), wanted.__contains__
+                )
+            )
+        differing = [f"{name} ({each})" for name, each in own.items() if each != resize]
+        if differing and images.shared_size != size:
+            self.inputs.tell(
+                [
+                    f"All the models see the images fitted by resize = {resize}, so clean accuracy "
+                    f"may differ from that of their own pipelines for: {some(differing, 100)}."
+                ]
+            )
+        return resize
