@@ -374,6 +374,48 @@ def audit(
 
 
 @app.command()
+def harden(
+    model: OneModel,
+    data: Data,
+    out: MaybeOut = None,
+    dry_run: DryRun = False,
+    panel: Annotated[
+        list[str] | None, Option(metavar="MODEL", help="To learn from and be judged by. Repeats.")
+    ] = None,
+    judge: Annotated[
+        list[str] | None, Option(metavar="MODEL", help="Default: half of the panel. Repeats.")
+    ] = None,
+    max_clean_loss: Annotated[float | None, Option(metavar="POINTS", help="Default 3.")] = None,
+    updates: Annotated[int | None, Option(help="Of the weights. Default 4,000.")] = None,
+    learning_rate: float | None = None,
+    no_flip: Annotated[bool, Option("--no-flip", help="For digits and text.")] = False,
+    eps: Annotated[str | None, Option(metavar="E", help="Default 8/255.")] = None,
+    norm: Norm = None,
+    limit: Annotated[int | None, Option(help="Images to judge on. Default 1,000.")] = None,
+    size: Size = None,
+    seed: Seed = None,
+    device: Device = None,
+    precision: Precision = None,
+    skip_corrupt: SkipCorrupt = False,
+    allow_chance: AllowChance = False,
+    class_order: ClassOrder = None,
+) -> None:
+    """Fine-tune a model against transferred examples. Its folder is then a MODEL."""
+    keywords = _keywords(locals(), judge="judges")
+    from spillover.report.terminal import print_estimate
+    from spillover.study.hardening.cost import estimate
+    from spillover.study.hardening.setup import Setup
+
+    keywords.update(panel=panel or (), judges=judge or (), flip=not no_flip)
+    for own in ("no_flip", "dry_run", "out"):
+        keywords.pop(own, None)
+    if dry_run:
+        print_estimate(estimate(Setup(**keywords)))
+    else:
+        _show(spillover.harden(**keywords, out=_needed(out)))
+
+
+@app.command()
 def explain(
     models: Models,
     data: Data,

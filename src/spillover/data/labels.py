@@ -48,7 +48,8 @@ def readings(listing: Listing, space: LabelSpace) -> dict[str, Indices]:
         raise SpilloverError(
             f"{listing.origin} has {len(listing.classes)} classes ({some(listing.classes, 3)}) "
             f"and the model has {space.outputs} outputs, so which is which cannot be known. Name "
-            "the outputs with `classes` in its card (`spillover card`), or give class numbers in a CSV."
+            "the outputs with `classes` in its card (`spillover card`), or give class numbers in a "
+            "CSV."
         )
     if listing.numbered:
         return {"given": listing.labels}

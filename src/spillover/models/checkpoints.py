@@ -39,11 +39,6 @@ def _head(path: Path) -> bytes:
         return file.read(512)
 
 
-def is_checkpoint(path: Path) -> bool:
-    """Whether it starts as PyTorch or safetensors files do, whatever its suffix."""
-    return path.is_file() and any(form.match(_head(path)) for form in (SAFETENSORS, PICKLED))
-
-
 def read_weights(path: Path) -> Weights:
     return read_checkpoint(path).weights
 
@@ -202,3 +197,15 @@ def load_strictly(network: nn.Module, weights: Weights, source: object) -> None:
     state.update({key: in_file.get(_plain(key), state[key]) for key in state.keys() - own.keys()})
     state.update({key: found[bare] for key, bare in zip(own, expected, strict=True)})
     network.load_state_dict(state)
+
+
+def under_keys_of(checkpoint: Weights, state: Weights) -> Weights:
+    """A checkpoint's keys, with the values of a network that it was loaded into."""
+    bare = unwrapped(state)
+
+    def value(key: str) -> Tensor:
+        parts = _plain(key).split(".")
+        endings = (".".join(parts[start:]) for start in range(len(parts)))
+        return next((bare[ending] for ending in endings if ending in bare), checkpoint[key])
+
+    return {key: value(key).to(tensor.dtype) for key, tensor in checkpoint.items()}

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from PIL import Image
-from spillover.data.pixels import Fitting
 from torch import nn
 
 from spillover.data.imagenet import canonical
+from spillover.data.pixels import Fitting
 from spillover.errors import SpilloverError, import_extra, some
 from spillover.files import key_of
 from spillover.models.architectures import kind_of
@@ -59,5 +59,7 @@ def open_transformers(
     fitting = Fitting("squash" if measured.squashes else "crop", round(measured.crop_fraction, 3))
     if getattr(processor, "resample", None) == Image.Resampling.BILINEAR:
         fitting = fitting._replace(filter="bilinear")
-    info = ModelInfo(reference, None, family, kind_of(network), None, names, code, resize=str(fitting))
+    info = ModelInfo(
+        reference, None, family, kind_of(network), None, names, code, resize=str(fitting)
+    )
     return network, measured.preprocessing, info

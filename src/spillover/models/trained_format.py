@@ -15,6 +15,8 @@ SEEN = "seen.npy"
 CHECKPOINT = "checkpoint.pt"
 METRICS = "metrics.csv"
 SPLIT = "split.json"
+JUDGING = "judging"
+"""The run folder that sets a hardened model beside its original."""
 
 
 def owned(folder: Path) -> AbstractContextManager[None]:
@@ -33,6 +35,8 @@ def read_description(folder: Path) -> dict[str, Any]:
 
 def read_finished(folder: Path) -> dict[str, Any]:
     record = read_description(folder)
+    if record.get("hardening", {}).get("gained") is False:
+        raise SpilloverError(f"Hardening gained nothing in {folder}, so it holds no model.")
     if not record["finished"]:
         raise SpilloverError(
             f"The training of {folder} has not finished. Run its command again to resume it."

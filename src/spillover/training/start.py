@@ -78,7 +78,9 @@ class Start:
         return {
             "arch": info.arch or self.name,
             "classes": info.classes and list(info.classes),
-            "start": facts | {"resize": info.resize} | {"defence": [defence.describe() for defence in self.model.defences]},
+            "start": facts
+            | {"resize": info.resize}
+            | {"defence": [defence.describe() for defence in self.model.defences]},
         }
 
     def has_background(self, shape: Shape) -> bool:

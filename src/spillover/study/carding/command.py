@@ -97,7 +97,7 @@ def _fits(source: Path, entry: str | None, draft: Draft) -> list[Fit]:
 
 def _whole(draft: Draft, device: str | None) -> list[Candidate]:
     """An ONNX or Keras file holds its own architecture, and often its size."""
-    keys = draft.keys | {"mean": IMAGENET[0], "std": IMAGENET[1]}
+    keys: dict[str, Any] = draft.keys | {"mean": IMAGENET[0], "std": IMAGENET[1]}
     try:
         size = load_keys(keys, device).size
     except SpilloverError as reason:

@@ -72,10 +72,9 @@ def candidates(
         model.precision = original.precision
         after = trial.outcomes(model)
         clean, transfer, white_box = (paired(after[name], before[name]) for name in before)
-        # One standard error in hand, so that other images are likely to agree.
-        is_affordable = (
-            min(clean.value + (clean.low - clean.value) / Z, white_box.value) >= -allowed_loss
-        )
+        # About a standard error is kept in hand, so that other images are likely to agree.
+        reserve = min((clean.value - clean.low) / Z, allowed_loss / 3)
+        is_affordable = min(clean.value - reserve, white_box.value) >= -allowed_loss
         yield row(share, after, is_best := is_affordable and transfer.low > 0)
         if is_best:
             return

@@ -48,7 +48,7 @@ def _cost(member: Member, shape: Shape) -> int:
         own_randomness(model.device, 0),
     ):
         model.plain(probe_images(shape, 2, model.device))
-    return counter.get_total_flops()
+    return int(counter.get_total_flops())
 
 
 def sides(
@@ -71,6 +71,8 @@ def sides(
             "--train-panel."
         )
     seen = {digest for member in (own, *panel) for digest in weights_digests(member.model)}
+    if not any(weights_digests(member.model) == weights_digests(original) for member in panel):
+        panel = [*panel, own._replace(name=original.info.name)]
     if known := [judge.name for judge in judges if seen & set(weights_digests(judge.model))]:
         raise SpilloverError(f"A judge must be new to the hardening, unlike {some(known)}.")
     return panel, judges

@@ -6,9 +6,8 @@ from functools import partial
 import numpy as np
 
 from spillover import ranks
-from spillover.data.evidence import settle_order
 from spillover.data.images import Images, load_images
-from spillover.data.labels import LabelSpace, goals_for, readings
+from spillover.data.labels import LabelSpace
 from spillover.data.listing import Indices, Listing
 from spillover.data.pixels import Resize
 from spillover.data.sampling import choose_images, skipped_notes
@@ -34,7 +33,6 @@ from spillover.study.run.trained_models import train_models, training_images
 from spillover.study.run.workspace import Workspace
 from spillover.threat import Threat
 from spillover.training.plan import count_outputs, training_rows
-
 
 
 @dataclass
@@ -174,7 +172,9 @@ class _Preparation:
     def _predict(self, images: Images) -> Indices:
         model, config = self.lineup.load(next(iter(self.lineup.info))), self.config
         size = (config.size, config.size) if config.size else default_size(images, [model.size])
-        return model.predict(to_tensor(images.read(range(len(images)), size, config.resize))).numpy()
+        return model.predict(
+            to_tensor(images.read(range(len(images)), size, config.resize))
+        ).numpy()
 
     def _sample(self, images: Images, labels: Indices, sets: list[Offered]) -> Sample:
         config, folder, listing = self.config, self.workspace.folder, images.listing
