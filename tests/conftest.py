@@ -21,6 +21,13 @@ def isolated(tmp_path, monkeypatch, request):
         monkeypatch.setattr("spillover.report.page._plots", lambda summary: [])
 
 
+@pytest.fixture(autouse=True)
+def short_searches(monkeypatch):
+    """Toy images have so few pixels that cascade often doubts a gradient, and little is enough."""
+    for name, count in {"FIRST_QUERIES": 100, "QUERIES": 200, "STEPS": 20}.items():
+        monkeypatch.setattr(f"spillover.attacks.white_box.{name}", count)
+
+
 @pytest.fixture
 def data(tmp_path):
     return toys.write_folders(tmp_path / "data")

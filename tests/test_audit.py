@@ -9,7 +9,7 @@ import pytest
 import torch
 import toys
 from scipy.stats import binomtest
-from test_cascade import MASKS, Around, short_searches  # noqa: F401
+from test_cascade import MASKS, Around
 
 import spillover
 from spillover import SpilloverError

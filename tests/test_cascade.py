@@ -23,13 +23,6 @@ from spillover.threat import Threat
 ORDERS = {"linf": math.inf, "l2": 2}
 
 
-@pytest.fixture(autouse=True)
-def short_searches(monkeypatch):
-    monkeypatch.setattr(white_box, "FIRST_QUERIES", 150)
-    monkeypatch.setattr(white_box, "QUERIES", 300)
-    monkeypatch.setattr(white_box, "STEPS", 20)
-
-
 class Around(nn.Module):
     def __init__(self, function):
         super().__init__()

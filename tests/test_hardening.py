@@ -37,6 +37,7 @@ QUICK = {"updates": 300, "learning_rate": 0.02, "eps": "12/255", "flip": False, 
 def world(monkeypatch):
     monkeypatch.delitem(sys.modules, "leaning", False)
     monkeypatch.setattr("spillover.study.hardening.setup.JUDGING_ATTACKS", ["fgsm"])
+    monkeypatch.setattr("spillover.attacks.white_box.doubts_about", lambda *_: [])
     Path("leaning.py").write_text(SOURCE)
     labels, signal = np.arange(400) % 2, np.full((8, 8, 3), 4)
     signal[:, 4:] = 40

@@ -160,11 +160,10 @@ class Setup:
     def adaptive_plan(self, hardened: Any) -> Plan:
         """An attacker fine-tunes the published weights in the usual way, to undo mere masking."""
         images, threat = self._some_images(ADAPTIVE_IMAGES, 1), self.threat
-        plan = self._plan(
+        return self._plan(
             Start.of(hardened), "free" if self.is_robust else "standard", images, epochs=1,
             eps=hardening.OWN_BUDGET * threat.eps, norm=threat.norm, **self._recipe(len(images)),
         )[0]  # fmt: skip
-        return plan
 
     def judging(self, models: dict[str, Any], facts: dict[str, Any] | None = None) -> Study:
         return audit_study(
