@@ -81,7 +81,7 @@ def test_a_card_that_an_alternative_beats_is_refused_and_the_alternative_named(
     images, wrong, named
 ):
     fitted(MEAN, STD)
-    with pytest.raises(SpilloverError, match=f"{named}.*--allow-chance"):
+    with pytest.raises(SpilloverError, match=f"{named}.*allow_chance=True"):
         clean(card(**wrong), images)
     assert clean(card(**wrong), images, allow_chance=True) < 80 < clean(card(), images)
 

@@ -69,7 +69,7 @@ def test_predictions_never_replace_class_folders():
 )
 def test_a_file_at_odds_with_class_folders_must_be_named(names, labels, message):
     root = make(PETS, out_csv=table("filename,label", names, labels))
-    with pytest.raises(SpilloverError, match=f"out.csv .*{message}.*--data"):
+    with pytest.raises(SpilloverError, match=f"out.csv .*{message}.*`data`"):
         open_data(root)
     assert list(labels_of(root / "out.csv").values()) == labels
 

@@ -53,5 +53,5 @@ def test_a_flat_truncated_folder_takes_its_labels_from_the_clean_images(clean, c
     assert row.targeted_success.max() > 70
     with pytest.raises(SpilloverError, match="past the budget"):
         spillover.transfer(clean, examples=stated | {"eps": "23/255"}, targets=cards[0], out="run")
-    with pytest.raises(SpilloverError, match="--data"):
+    with pytest.raises(SpilloverError, match="as `data`"):
         spillover.transfer(examples="flat", targets=cards[0], out="run")

@@ -63,14 +63,14 @@ def test_numbered_folders_without_evidence_are_asked_about(tmp_path):
         toys.write_folders(tmp_path / "numbered", NUMBERS, 24),
         toys.smooth_net(classes=12),
     )
-    with pytest.raises(SpilloverError, match="--class-order"):
+    with pytest.raises(SpilloverError, match="class_order"):
         clean_accuracy(blind, root)
     assert clean_accuracy(toys.matcher(classes=12), root, class_order="text") < 20
 
 
 def test_chance_stops_the_run_unless_allowed(data):
     shuffled = toys.matcher(order=[2, 3, 1, 0])
-    with pytest.raises(SpilloverError, match="class order.*--allow-chance"):
+    with pytest.raises(SpilloverError, match="class order.*allow_chance=True"):
         clean_accuracy(shuffled, data)
     assert clean_accuracy(shuffled, data, allow_chance=True) == 0
 

@@ -181,3 +181,27 @@ def test_a_copy_that_is_slightly_off_never_gives_predictions(monkeypatch):
     model = spillover.load_model(network, precision="bf16")
     assert model.tuning_for((3, 12, 12), 500).rewritten
     assert torch.equal(model.predict(images), network(images).argmax(1))
+
+
+def test_fp32_is_whole_whatever_torch_was_asked(monkeypatch):
+    kinds = torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.mkldnn.matmul
+    for kind, lowered in zip(kinds, ("tf32", "tf32", "bf16"), strict=True):
+        monkeypatch.setattr(kind, "fp32_precision", lowered)
+    with devices.without_tf32(torch.device("cuda")):
+        assert [kind.fp32_precision for kind in kinds] == ["ieee", "ieee", "bf16"]
+    network, seen = toys.matcher(), set()
+    model = spillover.load_model(network, precision="fp32")
+    model.predict(toys.tensors()[0])
+    network.register_forward_hook(lambda *_: seen.add(kinds[2].fp32_precision))
+    attacks.fgsm(model.cpu(), *toys.tensors(), 0.1)
+    assert seen == {"ieee"} and [kind.fp32_precision for kind in kinds] == ["tf32", "tf32", "bf16"]
+
+
+def test_the_chunk_is_halved_when_mps_runs_out_of_memory():
+    def refuse_many(_, given):
+        if len(given[0]) > 2:
+            raise RuntimeError("MPS backend out of memory (MPS allocated: 17 GB)")
+
+    network, expected = toys.matcher(), attacks.fgsm(toys.matcher(), *toys.tensors(), 0.1)
+    network.register_forward_pre_hook(refuse_many)
+    assert torch.equal(attacks.fgsm(network, *toys.tensors(), 0.1), expected)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 import spillover
 from spillover import cli_card
@@ -17,6 +18,18 @@ from spillover.errors import SpilloverError
 if TYPE_CHECKING:
     from spillover.report.results import Results
     from spillover.study.study import Study
+
+
+class _Command(TyperCommand):
+    """A flag that takes one value is refused when it repeats, since only the last would count."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        given = self.make_parser(ctx).parse_args(list(args))[2]
+        for flag in given:
+            if given.count(flag) > 1 and not (flag.multiple or getattr(flag, "is_flag", False)):
+                raise SpilloverError(f"{flag.opts[0]} takes one value, and was given several.")
+        return super().parse_args(ctx, args)
+
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -121,14 +134,14 @@ def _spillover(
     """Measure what an image classifier resists, and what it lets others attack."""
 
 
-@app.command()
+@app.command(cls=_Command)
 def demo(out: Out = Path("runs/demo"), device: Device = None, precision: Precision = None) -> None:
     """The whole study in small: train six digit models, attack them, report."""
     overrides = _keywords({"device": device, "precision": precision})
     _show(spillover.Study.from_file("demo", overrides).run(out))
 
 
-@app.command()
+@app.command(cls=_Command)
 def run(
     study: Annotated[str, Argument(metavar="STUDY.toml|PRESET")],
     out: MaybeOut = None,
@@ -171,7 +184,7 @@ def run(
         _show(spillover.Study.from_file(study, overrides).run(_needed(out)))
 
 
-@app.command()
+@app.command(cls=_Command)
 def transfer(
     target: Annotated[list[str], Option(metavar="MODEL", help=f"{MODEL} Repeats.")],
     out: Out,
@@ -217,7 +230,7 @@ def transfer(
     _show(spillover.transfer(**keywords))
 
 
-@app.command()
+@app.command(cls=_Command)
 def robustness(
     models: Models,
     data: Data,
@@ -246,7 +259,7 @@ def robustness(
     _show(spillover.robustness(**keywords))
 
 
-@app.command()
+@app.command(cls=_Command)
 def craft(
     model: OneModel,
     data: Data,
@@ -273,7 +286,7 @@ def craft(
     _show(spillover.craft(**keywords))
 
 
-@app.command()
+@app.command(cls=_Command)
 def train(
     arch: Annotated[
         str, Argument(metavar="ARCH|MODEL", help="An architecture, or a MODEL to fine-tune.")
@@ -314,7 +327,7 @@ def train(
         print(*training_finding(read_description(folder)), f"Model: {folder}", sep="\n")
 
 
-@app.command()
+@app.command(cls=_Command)
 def audit(
     model: Models,
     data: Data,
@@ -373,7 +386,7 @@ def audit(
         _show(spillover.audit(**keywords, out=_needed(out)), as_json)
 
 
-@app.command()
+@app.command(cls=_Command)
 def harden(
     model: OneModel,
     data: Data,
@@ -406,7 +419,7 @@ def harden(
     from spillover.study.hardening.cost import estimate
     from spillover.study.hardening.setup import Setup
 
-    keywords.update(panel=panel or (), judges=judge or (), flip=not no_flip)
+    keywords["flip"] = not no_flip
     for own in ("no_flip", "dry_run", "out"):
         keywords.pop(own, None)
     if dry_run:
@@ -415,7 +428,7 @@ def harden(
         _show(spillover.harden(**keywords, out=_needed(out)))
 
 
-@app.command()
+@app.command(cls=_Command)
 def explain(
     models: Models,
     data: Data,
@@ -436,10 +449,10 @@ def explain(
     _show(spillover.explain(**keywords))
 
 
-app.command()(cli_card.card)
+app.command(cls=_Command)(cli_card.card)
 
 
-@app.command()
+@app.command(cls=_Command)
 def report(folder: Annotated[Path, Argument(metavar="DIR")]) -> None:
     """Rebuild a run's report, without loading a model."""
     from spillover.report.page import rebuild_report
@@ -447,7 +460,7 @@ def report(folder: Annotated[Path, Argument(metavar="DIR")]) -> None:
     print(f"Report: {rebuild_report(folder)}")
 
 
-@app.command()
+@app.command(cls=_Command)
 def models() -> None:
     """List the architectures and models that have a name here."""
     from spillover.models.catalogue import catalogue
@@ -459,6 +472,7 @@ def models() -> None:
 
 
 def main() -> None:
+    SpilloverError.names_flags = True
     try:
         app()
     except _FailedGateError:
@@ -475,6 +489,8 @@ def main() -> None:
     except Exception:
         traceback.print_exc()
         _fail("the command stopped on the unexpected error above.")
+    finally:
+        SpilloverError.names_flags = False
 
 
 def _fail(message: str) -> None:

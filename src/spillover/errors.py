@@ -2,12 +2,37 @@
 
 import difflib
 import importlib
+import re
 from collections.abc import Iterable
 from types import ModuleType
 
+SWITCHES = {"allow_chance", "floats", "force", "lossy", "skip_corrupt", "train_panel"}
+# A whole shell command is left as it is.
+FLAG = re.compile(
+    r"\bspillover [a-z]+ [^`\n]*"
+    r"|(?<=[ (])--(?P<flag>allow-chance|class-order|data|defence|examples|floats|force|lossy|"
+    r"max-clean-loss|norm|out|panel|resize|size|skip-corrupt|train-panel)\b"
+)
+
 
 class SpilloverError(ValueError):
-    """Input that cannot give a right answer. The CLI prints it and exits with status 2."""
+    """Input that cannot give a right answer. The CLI prints it and exits with status 2.
+
+    Messages are written with flags. Outside the CLI, a flag is shown as its keyword.
+    """
+
+    names_flags = False
+
+    def __str__(self) -> str:
+        message = super().__str__()
+        return message if self.names_flags else FLAG.sub(_as_keyword, message)
+
+
+def _as_keyword(found: re.Match[str]) -> str:
+    if not found["flag"]:
+        return found[0]
+    keyword = found["flag"].replace("-", "_")
+    return f"{keyword}=True" if keyword in SWITCHES else f"`{keyword}`"
 
 
 def nearest(name: str, known: Iterable[str]) -> str:

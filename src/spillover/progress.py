@@ -31,6 +31,16 @@ def say(message: str) -> None:
     console.print(message, soft_wrap=True)
 
 
+@contextmanager
+def shown(is_shown: bool) -> Iterator[None]:
+    """Silences bars and notices for a while. The report keeps the notes that matter."""
+    was_quiet, console.quiet = console.quiet, console.quiet or not is_shown
+    try:
+        yield
+    finally:
+        console.quiet = was_quiet
+
+
 def show_duration(seconds: float) -> str:
     for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * length:
@@ -52,8 +62,8 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[float]
         redirect_stdout=False,
     )
     half = max(8, (console.width - BAR_AND_COUNTS) // 2)
-    shown = title if len(title) <= 2 * half else f"{title[: half - 1]}…{title[-half:]}"
-    task = bar.add_task(shown, total=total, completed=done)
+    brief = title if len(title) <= 2 * half else f"{title[: half - 1]}…{title[-half:]}"
+    task = bar.add_task(brief, total=total, completed=done)
     logged = time.monotonic()
 
     def advance(count: float) -> None:

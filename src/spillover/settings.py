@@ -1,5 +1,6 @@
 """Validated settings from TOML files, with errors that name the key."""
 
+import reprlib
 import tomllib
 import typing
 from collections.abc import Iterator
@@ -62,8 +63,14 @@ def _problems(error: ValidationError) -> Iterator[str]:
         place = ".".join(str(part) for part in problem["loc"])
         message = problem["msg"].removeprefix("Value error, ")
         if problem["type"] not in {"value_error", "missing"}:
-            message += f" (got {problem['input']!r})"
+            message += f" (got {_briefly(problem['input'])})"
         yield f"{place}: {message}" if place else message
+
+
+def _briefly(value: Any) -> str:
+    """A network's repr runs to pages."""
+    is_plain = isinstance(value, str | int | float | None)
+    return reprlib.repr(value) if is_plain else f"a {type(value).__name__}"
 
 
 def check_budgets(table: Settings, eps: float | list[float], norm: Norm) -> None:

@@ -5,7 +5,7 @@ import os
 import platform
 import random
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal
@@ -41,7 +41,8 @@ def choose_device(name: str | torch.device | None) -> torch.device:
 def has_native_bf16(device: torch.device) -> bool:
     """Emulated bf16 is slower than fp32, so it does not count."""
     if device.type == "cuda":
-        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+        with torch.cuda.device(device):
+            return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return (
         device.type == "cpu"
         and torch.cpu._is_avx512_bf16_supported()
@@ -85,10 +86,26 @@ def own_randomness(device: torch.device, seed: int | None = None) -> Iterator[No
             np.random.set_state(states[1])
 
 
-def without_tf32(device: torch.device) -> AbstractContextManager[Any]:
-    if device.type != "cuda":
-        return nullcontext()
-    return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+@contextmanager
+def without_tf32(device: torch.device) -> Iterator[None]:
+    """fp32 in full, whatever a user has asked of torch. Its older flags raise beside the newer."""
+    backends: Any = torch.backends
+    on_cuda = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn
+    on_cpu = backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn
+    kinds = {"cuda": on_cuda, "cpu": on_cpu}.get(device.type, ())
+    lowered = [(k, k.fp32_precision) for k in kinds if k.fp32_precision in ("tf32", "bf16")]
+    try:
+        for kind, _ in lowered:
+            kind.fp32_precision = "ieee"
+        yield
+    finally:
+        for kind, asked in lowered:
+            kind.fp32_precision = asked
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """Only CUDA has an error of its own for it."""
+    return isinstance(error, torch.OutOfMemoryError) or "MPS backend out of memory" in str(error)
 
 
 def synchronize(device: torch.device) -> None:

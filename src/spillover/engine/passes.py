@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from spillover.engine.devices import without_tf32
+from spillover.engine.devices import is_out_of_memory, without_tf32
 from spillover.engine.graphs import Replayed
 from spillover.errors import SpilloverError
 
@@ -153,11 +153,12 @@ class Engine:
         is_own = loss in (log_odds_against, margin_toward)
         unfilled = loss if is_own else lambda logits, labels: loss(logits[:count], labels[:count])
         one_pass = partial(_one_pass, self.name, self._forward, unfilled)
-        if not (self.replays and is_own):
-            return Pass(*(part[:count] for part in one_pass(points, labels)))
-        if (kind := (points.shape, points.dtype, loss)) not in self.replayed:
-            self.replayed[kind] = Replayed(one_pass, points.device)
-        return Pass(*(part[:count].clone() for part in self.replayed[kind](points, labels)))
+        with without_tf32(points.device):
+            if not (self.replays and is_own):
+                return Pass(*(part[:count] for part in one_pass(points, labels)))
+            if (kind := (points.shape, points.dtype, loss)) not in self.replayed:
+                self.replayed[kind] = Replayed(one_pass, points.device)
+            return Pass(*(part[:count].clone() for part in self.replayed[kind](points, labels)))
 
     def in_chunks(self, count: int, work: Callable[[slice], T]) -> Iterator[tuple[slice, T]]:
         """Do the work a chunk at a time, halving the chunk when the device runs out of memory."""
@@ -166,8 +167,8 @@ class Engine:
             rows = slice(start, min(count, start + self.chunk))
             try:
                 result = work(rows)
-            except torch.OutOfMemoryError:
-                if self.chunk == 1:
+            except RuntimeError as error:
+                if self.chunk == 1 or not is_out_of_memory(error):
                     raise
                 self.chunk //= 2
                 self.replayed.clear()

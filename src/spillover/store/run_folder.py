@@ -1,6 +1,7 @@
 """A run folder's cache. A file's name says all that decided its content, so it is never stale."""
 
 import io
+import os
 import zipfile
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -66,6 +67,13 @@ class RunFolder:
 
     def _file(self, job: str, shard: str) -> Path:
         return self.path / "jobs" / job / f"{shard}.npz"
+
+    def refresh(self) -> None:
+        """NFS remembers for a minute that a file is absent, unless its folder is opened again."""
+        jobs = self.path / "jobs"
+        for folder in jobs.iterdir() if any(e.name == "jobs" for e in self.path.iterdir()) else ():
+            if folder.is_dir():
+                os.scandir(folder).close()
 
     def has(self, job: str, shard: str) -> bool:
         return self._file(job, shard).exists()

@@ -1,166 +1,253 @@
-"""The commands as Python functions. Further keywords are top-level keys of a study file."""
+"""The commands as Python functions. Their `settings` are other top-level keys of a study file."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from spillover import ranks
-from spillover.data.labels import ClassOrder
 from spillover.data.sampling import skipped_notes
 from spillover.data.sources import open_data
 from spillover.engine.devices import Precision, choose_device
 from spillover.errors import SpilloverError
 from spillover.models.architectures import find_architecture
-from spillover.progress import say, show_duration
+from spillover.progress import say, show_duration, shown
 from spillover.report.page import rebuild_report
 from spillover.report.results import Results
-from spillover.study.fine_tuning import plan_from
+from spillover.study.arguments import Budget, Data, Folder, Model, Named, Several, stated, taken
+from spillover.study.fine_tuning import CHECK_KEYS, plan_from
 from spillover.study.plan.auditing import BACKBONES, audit_settings
 from spillover.study.plan.config import StudyConfig
 from spillover.study.study import Study
+from spillover.threat import Norm
 from spillover.training import loop
 from spillover.training.plan import load_training_images, make_plan
-from spillover.training.recipes import Method
+from spillover.training.recipes import Method, RecipeName, TrainingOptions
 from spillover.training.start import Start, names_weights
 
-Out = str | os.PathLike[str]
+STUDY_KEYS = list(StudyConfig.model_fields)
 AUDIT_KEYS = (
     "min_resistance", "max_propensity", "min_clean", "min_white_box", "white_box_eps",
     "max_regression", "hardening",
 )  # fmt: skip
 
 
-def _given(**values: Any) -> dict[str, Any]:
-    """Without the unset ones, so that each default stands in one place."""
-    return {key: value for key, value in values.items() if value is not None}
+def _run(given: dict[str, Any], kind: str, *keys: str, **fixed: Any) -> Results:
+    """A study of one table, which takes those keys."""
+    how, table = taken(given, "out", "progress"), taken(given, *keys) | fixed
+    return Study(**given | {kind: table}).run(**how)
 
 
 def transfer(
-    data: Any = None,
+    data: Data = None,
     *,
-    surrogates: Any = None,
-    targets: Any,
-    out: Out,
-    attacks: Any = None,
-    eps: Any = None,
-    examples: Any = None,
+    surrogates: Several[Model] | None = None,
+    targets: Several[Model],
+    out: Folder | None = None,
+    examples: Several[Folder | dict[str, Any]] | None = None,
+    attacks: Several[Named] | None = None,
+    eps: Several[Budget] | None = None,
+    norm: Norm | None = None,
+    steps: int | None = None,
+    defence: Several[Named] | None = None,
+    limit: int | None = None,
+    size: int | None = None,
+    seed: int | None = None,
+    device: str | None = None,
+    precision: Precision | None = None,
+    progress: bool = True,
     **settings: Any,
 ) -> Results:
-    """Craft on each surrogate, or take `examples` crafted elsewhere, and score on each target."""
-    table = _given(
-        surrogates=surrogates, targets=targets, attacks=attacks, eps=eps, examples=examples
-    )
-    return Study(data=data, transfer=table, **settings).run(out)
+    """Craft on each surrogate, or take `examples` crafted elsewhere, and score on each target.
+
+    The default is mig-fast at 16/255. Without `out`, nothing outlasts this process.
+
+    >>> transfer("CIFAR10", surrogates="cifar10/*-small-*", targets=network, limit=100).matrix()
+    """
+    given = stated(locals(), STUDY_KEYS)
+    return _run(given, "transfer", "surrogates", "targets", "examples", "attacks", "eps")
 
 
 def robustness(
-    models: Any, data: Any, *, out: Out, attacks: Any = None, eps: Any = None, **settings: Any
+    models: Several[Model],
+    data: Data,
+    *,
+    out: Folder | None = None,
+    attacks: Several[Named] | None = None,
+    eps: Several[Budget] | None = None,
+    norm: Norm | None = None,
+    steps: int | None = None,
+    defence: Several[Named] | None = None,
+    limit: int | None = None,
+    size: int | None = None,
+    seed: int | None = None,
+    device: str | None = None,
+    precision: Precision | None = None,
+    progress: bool = True,
+    **settings: Any,
 ) -> Results:
-    """White-box accuracy under each attack and budget."""
-    table = _given(models=models, attacks=attacks, eps=eps)
-    return Study(data=data, robustness=table, **settings).run(out)
+    """White-box accuracy under each attack and budget: by default, cascade at 1/255 to 5/255.
+
+    >>> robustness("cifar10/resnet-small-at", "CIFAR10", eps="2/255", limit=100).white_box
+    """
+    return _run(stated(locals(), STUDY_KEYS), "robustness", "models", "attacks", "eps")
 
 
 def craft(
-    model: Any, data: Any, *, out: Out, attacks: Any = None, eps: Any = None, **settings: Any
+    model: Model,
+    data: Data,
+    *,
+    out: Folder,
+    attacks: Several[Named] | None = None,
+    eps: Several[Budget] | None = None,
+    norm: Norm | None = None,
+    steps: int | None = None,
+    limit: int | None = None,
+    size: int | None = None,
+    seed: int | None = None,
+    device: str | None = None,
+    precision: Precision | None = None,
+    progress: bool = True,
+    **settings: Any,
 ) -> Results:
-    """Write examples as PNG files, with their labels and a manifest."""
-    table = _given(surrogates=[model], targets=[model], attacks=attacks, eps=eps, export=True)
-    return Study(data=data, transfer=table, **settings).run(out)
+    """Write examples into `out` as PNG files, with their labels and a manifest.
+
+    >>> craft("cifar10/resnet-small-at", "CIFAR10", eps="8/255", limit=100, out="examples")
+    """
+    given = stated(locals(), STUDY_KEYS)
+    alone = [given.pop("model")]
+    return _run(given, "transfer", "attacks", "eps", surrogates=alone, targets=alone, export=True)
 
 
 def explain(
-    models: Any,
-    data: Any,
+    models: Several[Model],
+    data: Data,
     *,
-    out: Out,
-    limit: int | None = None,
+    out: Folder | None = None,
     path_points: int | None = None,
+    limit: int | None = None,
+    size: int | None = None,
+    seed: int | None = None,
+    device: str | None = None,
+    precision: Precision | None = None,
+    progress: bool = True,
     **settings: Any,
 ) -> Results:
-    """Integrated-gradient maps, and how alike each pair of models is."""
-    table = _given(models=models, limit=limit, path_points=path_points)
-    return Study(data=data, explain=table, **settings).run(out)
+    """Integrated-gradient maps, and how alike each pair of models is.
+
+    >>> explain("cifar10/*-small-*", "CIFAR10", limit=16).similarities
+    """
+    return _run(stated(locals(), STUDY_KEYS), "explain", "models", "limit", "path_points")
 
 
 def audit_study(
-    model: Any,
-    data: Any,
+    model: Several[Model],
+    data: Data,
     *,
-    panel: Sequence[Any] = (),
+    panel: Several[Model] = (),
     train_panel: bool | Sequence[str] = False,
-    attacks: Any = None,
-    eps: Any = None,
     **settings: Any,
 ) -> Study:
     """The study that `audit` runs."""
     backbones = BACKBONES if train_panel is True else train_panel or ()
-    budgets = eps if eps is None or isinstance(eps, list | tuple) else [eps]
-    if budgets and len(budgets) > 1:
+    transfer, gates = taken(settings, "attacks", "eps"), taken(settings, *AUDIT_KEYS)
+    if isinstance(transfer.get("eps"), list | tuple) and len(transfer["eps"]) > 1:
         raise SpilloverError("An audit transfers at one budget. For several, use `transfer`.")
-    gates = {key: settings.pop(key) for key in AUDIT_KEYS if key in settings}
+    models = model if isinstance(model, list | tuple) else [model]
+    backbones = [backbones] if isinstance(backbones, str) else backbones
     return Study(
-        **audit_settings(
-            model if isinstance(model, list | tuple) else [model],
-            settings | {"data": data},
-            panel,
-            [backbones] if isinstance(backbones, str) else backbones,
-            _given(attacks=attacks, eps=budgets),
-            _given(**gates),
-        )
+        **audit_settings(models, settings | {"data": data}, panel, backbones, transfer, gates)
     )
 
 
-def audit(model: Any, data: Any, *, out: Out, **settings: Any) -> Results:
-    """What a model resists and what it lets others attack; see `Results.scorecard`.
+def audit(
+    model: Several[Model],
+    data: Data,
+    *,
+    out: Folder | None = None,
+    panel: Several[Model] = (),
+    train_panel: bool | Sequence[str] = False,
+    min_resistance: float | None = None,
+    max_propensity: float | None = None,
+    min_clean: float | None = None,
+    min_white_box: float | None = None,
+    white_box_eps: Budget | None = None,
+    max_regression: float | None = None,
+    attacks: Several[Named] | None = None,
+    eps: Several[Budget] | None = None,
+    norm: Norm | None = None,
+    steps: int | None = None,
+    defence: Several[Named] | None = None,
+    limit: int | None = None,
+    size: int | None = None,
+    seed: int | None = None,
+    device: str | None = None,
+    precision: Precision | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Results:
+    """What a model resists and what it lets others attack. Thresholds are in percent.
 
     Further models in a list stand beside the first, which alone is gated. `train_panel` is True,
     or the names of the backbones to fine-tune.
+
+    >>> audit("cifar10/resnet-small-at", "CIFAR10", limit=100, min_clean=70).scorecard.passed
     """
-    study = audit_study(model, data, **settings)
-    if not (Path(out).expanduser() / "jobs").exists():
-        say(f"This audit takes about {show_duration(study.estimate().seconds.sum())}.")
-    return study.run(out)
+    given = stated(locals(), STUDY_KEYS)
+    how = taken(given, "out", "progress")
+    with shown(progress):
+        study = audit_study(**given)
+        if progress and not (out and (Path(out).expanduser() / "jobs").exists()):
+            say(f"This audit takes about {show_duration(study.estimate().seconds.sum())}.")
+    return study.run(**how)
 
 
 def train(
-    arch: Any,
-    data: Any,
+    arch: str | Model,
+    data: Data,
     *,
-    out: Out,
+    out: Folder,
     method: Method = "standard",
+    recipe: RecipeName | None = None,
+    pretrained: bool = False,
+    epochs: int | None = None,
+    eps: Budget | None = None,
+    norm: Norm | None = None,
+    limit: int | None = None,
+    size: int | None = None,
+    seed: int | None = None,
     device: str | None = None,
-    precision: Precision = "auto",
-    skip_corrupt: bool = False,
-    allow_chance: bool = False,
-    class_order: ClassOrder | None = None,
-    **options: Any,
+    precision: Precision | None = None,
+    progress: bool = True,
+    **settings: Any,
 ) -> Path:
     """Train one model into `out`, which then names it in every other command.
 
-    `arch` is an architecture, or any MODEL to fine-tune with its own head and preprocessing.
+    `arch` is an architecture, or any MODEL to fine-tune with its own head and preprocessing. The
+    `settings` are other keys of a [[train]] table.
+
+    >>> folder = train("resnet-small", "CIFAR10", method="free", epochs=1, out="runs/robust")
     """
+    given = stated(locals(), [*TrainingOptions.model_fields, *CHECK_KEYS, "name", "public"])
+    del given["data"], given["out"], given["progress"]
     start = Start.of(arch) if names_weights(arch) else None
-    table = {"arch": start.name if start else arch, "method": method, **options}
-    settings = {"train": table, "precision": precision, "class_order": class_order}
-    (checked,), folder = StudyConfig.checked(settings).train, Path(out).expanduser()
-    model, *others = checked.models()
+    shared = taken(given, "device", "precision", *CHECK_KEYS)
+    config = StudyConfig.checked(
+        shared | {"train": given | {"arch": start.name if start else arch}}
+    )
+    (model, *others), folder = config.train[0].models(), Path(out).expanduser()
     if others:
         raise SpilloverError("`train` makes one model. For several, use [[train]] in a study.")
     if not start:
-        find_architecture(arch)
-    listing, chosen = open_data(data, "train"), model.options
-    images = load_training_images(listing, chosen.limit, chosen.seed, skip_corrupt)
-    for note in [*listing.notes, *skipped_notes(images)]:
-        say(note)
-    if start:
-        checks = _given(
-            class_order=class_order, allow_chance=allow_chance, skip_corrupt=skip_corrupt
-        )
-        plan = plan_from(start, method, chosen, images, **checks)[0]
-    else:
-        plan = make_plan(arch, method, chosen, images)
-    loop.train(plan, folder, choose_device(device), precision)
+        find_architecture(model.arch)
+    with shown(progress):
+        listing, chosen = open_data(data, "train"), model.options
+        images = load_training_images(listing, chosen.limit, chosen.seed, config.skip_corrupt)
+        for note in [*listing.notes, *skipped_notes(images)]:
+            say(note)
+        if start:
+            plan = plan_from(start, method, chosen, images, config)[0]
+        else:
+            plan = make_plan(model.arch, method, chosen, images)
+        loop.train(plan, folder, choose_device(config.device), config.precision)
     ranks.on_first(lambda: rebuild_report(folder))
     return folder

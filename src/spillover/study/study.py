@@ -1,6 +1,9 @@
 """Every command builds a Study and runs it."""
 
+import atexit
 import os
+import shutil
+import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,6 +15,7 @@ import torch
 from spillover import ranks
 from spillover.errors import SpilloverError
 from spillover.files import write_atomically
+from spillover.progress import shown
 from spillover.report.page import write_report
 from spillover.report.results import Results
 from spillover.store.record import write_record
@@ -33,8 +37,18 @@ from spillover.study.run.workspace import Workspace
 STUDY_FILE = "study.toml"
 
 
+def _temporary() -> Path:
+    folder = Path(tempfile.mkdtemp(prefix="spillover-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
 class Study:
-    """Takes the keys of a study file. Models may be nn.Modules, and data a Dataset."""
+    """Takes the keys of a study file. Models may be nn.Modules, and data a Dataset.
+
+    >>> table = {"models": ["cifar10/*-small-at"], "eps": ["2/255"]}
+    >>> Study(data="CIFAR10", limit=100, robustness=table).run().white_box
+    """
 
     def __init__(self, config: StudyConfig | None = None, /, **settings: Any) -> None:
         self.config = config or StudyConfig.checked(settings)
@@ -52,13 +66,18 @@ class Study:
         return estimate(Schedule(self.config))
 
     @torch.inference_mode(False)
-    def run(self, out: str | os.PathLike[str]) -> Results:
-        """Compute what the folder does not yet hold, then write its tables and its report."""
-        schedule, folder = Schedule(self.config), RunFolder(Path(out).expanduser())
+    def run(self, out: str | os.PathLike[str] | None = None, *, progress: bool = True) -> Results:
+        """Compute what the folder does not yet hold, then write its tables and its report.
+
+        Without `out`, the folder is a temporary one that lasts until Python exits.
+        """
+        schedule = Schedule(self.config)
+        folder = RunFolder(ranks.on_first(_temporary) if out is None else Path(out).expanduser())
         if self.config.data is None and self.config.needs_data():
             raise SpilloverError("This study needs images. Give --data, or `data` in its file.")
         workspace = Workspace(schedule, folder)
         with ExitStack() as stack:
+            stack.enter_context(shown(progress))
             stack.callback(workspace.lineup.release)
             ranks.on_first(lambda: stack.enter_context(folder.owned()))
             ranks.on_first(folder.mark)

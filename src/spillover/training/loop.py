@@ -11,7 +11,7 @@ import pandas as pd
 import torch
 
 from spillover import __version__, ranks
-from spillover.engine.devices import Precision, describe_device, own_randomness
+from spillover.engine.devices import Precision, describe_device, is_out_of_memory, own_randomness
 from spillover.errors import SpilloverError
 from spillover.files import number_of, write_atomically, write_json
 from spillover.models import trained, trained_format
@@ -35,7 +35,18 @@ def train(plan: Plan, out: Path, device: torch.device, precision: Precision = "a
         record = ranks.on_first(lambda: _open_folder(plan, out, device, precision))
         if not record["finished"]:
             trainer = Trainer(plan, plan.network(), device, record["dtype"] == "bf16")
-            _Run(trainer, out, record).to_the_end()
+            try:
+                _Run(trainer, out, record).to_the_end()
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                raise SpilloverError(
+                    f"{device} ran out of memory with a batch of {plan.recipe.batch_size}. Free "
+                    "some and run this again, or give a smaller batch or size in a new folder."
+                ) from None
+            finally:
+                # It refers back to the trainer, so its graph's memory would wait for a collection.
+                trainer.replayed = None
         ranks.on_first(lambda: (out / CHECKPOINT).unlink(missing_ok=True))
 
 

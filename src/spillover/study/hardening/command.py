@@ -1,8 +1,6 @@
 """The stages of a hardening, in order. Its folder is a MODEL once weights have been chosen."""
 
-import os
 import shutil
-from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -12,6 +10,7 @@ import pandas as pd
 import torch
 
 from spillover import ranks
+from spillover.engine.devices import Precision
 from spillover.errors import SpilloverError
 from spillover.files import write_json
 from spillover.models import trained, trained_format
@@ -19,13 +18,16 @@ from spillover.models.checkpoints import read_checkpoint, read_weights, under_ke
 from spillover.models.hub import locate
 from spillover.models.loading import load_model
 from spillover.models.trained_format import DESCRIPTION, JUDGING
-from spillover.progress import say, show_duration
+from spillover.progress import say, show_duration, shown
 from spillover.report.page import REPORT
 from spillover.report.results import Results
+from spillover.study.arguments import Budget, Data, Folder, Model, Several, stated
+from spillover.study.commands import STUDY_KEYS
 from spillover.study.hardening import choosing
 from spillover.study.hardening.cost import estimate
 from spillover.study.hardening.leak import label_leak
 from spillover.study.hardening.setup import Setup
+from spillover.threat import Norm
 from spillover.training import loop
 
 TRAINING, ADAPTIVE, OWN_KEYS = "training", "adaptive", "weights.safetensors"
@@ -33,20 +35,40 @@ TRAINING, ADAPTIVE, OWN_KEYS = "training", "adaptive", "weights.safetensors"
 
 @torch.inference_mode(False)
 def harden(
-    model: Any,
-    data: Any,
+    model: Model,
+    data: Data,
     *,
-    out: str | os.PathLike[str],
-    panel: Sequence[Any] = (),
-    judges: Sequence[Any] = (),
+    out: Folder,
+    panel: Several[Model] = (),
+    judges: Several[Model] = (),
+    max_clean_loss: float | None = None,
+    updates: int | None = None,
+    learning_rate: float | None = None,
+    flip: bool = True,
+    eps: Budget | None = None,
+    norm: Norm | None = None,
+    limit: int | None = None,
+    size: int | None = None,
+    seed: int | None = None,
+    device: str | None = None,
+    precision: Precision | None = None,
+    progress: bool = True,
     **settings: Any,
 ) -> Results:
     """Fine-tune a model to resist transferred examples and to be a worse surrogate.
 
     `out` is then a MODEL. The results set it beside the original, under attacks and models that
-    hardening never saw; see `Results.scorecard.comparison`.
+    hardening never saw: by default at 8/255, for at most 3 points of clean accuracy.
+
+    >>> harden("cifar10/resnet-small-at", "CIFAR10", out="runs/hardened").scorecard.comparison
     """
-    setup, folder = Setup(model, data, panel, judges, **settings), Path(out).expanduser()
+    given = stated(locals(), STUDY_KEYS)
+    del given["out"], given["progress"]
+    with shown(progress):
+        return _run(Setup(**given), Path(out).expanduser())
+
+
+def _run(setup: Setup, folder: Path) -> Results:
     device, precision = setup.device, setup.config.precision
     with ExitStack() as stack:
         ranks.on_first(lambda: stack.enter_context(trained_format.owned(folder)))
@@ -61,7 +83,7 @@ def harden(
             *setup.held_out_tensors(choosing.ATTACKED_IMAGES), setup.threat,
         )  # fmt: skip
         facts |= {"checks": {"label_leak": leak, "adaptive": ADAPTIVE}}
-        models = {"hardened": hardened, "original": model}
+        models = {"hardened": hardened, "original": setup.given}
         models[ADAPTIVE] = _named(setup, folder / ADAPTIVE)
         results = setup.judging(models, facts).run(folder / JUDGING)
         ranks.on_first(lambda: shutil.copyfile(results.folder / REPORT, folder / REPORT))

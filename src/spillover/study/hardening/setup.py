@@ -1,6 +1,6 @@
 """All that a hardening needs, checked before anything is trained."""
 
-from collections.abc import Sequence
+import math
 from dataclasses import replace
 from typing import Any, Self
 
@@ -65,7 +65,7 @@ class HardeningOptions(Settings):
 
 class Setup:
     def __init__(
-        self, model: Any, data: Any, panel: Sequence[Any], judges: Sequence[Any], **given: Any
+        self, model: Any, data: Any, panel: Any = (), judges: Any = (), **given: Any
     ) -> None:
         own = {key: given.pop(key) for key in HardeningOptions.model_fields if key in given}
         self.options, self.settings, self.data = HardeningOptions.checked(own), given, data
@@ -95,8 +95,7 @@ class Setup:
         chosen = TrainingOptions(
             seed=config.seed, size=config.size, flip=self.options.flip, **options
         )
-        checks = config.model_dump(include={"class_order", "allow_chance", "skip_corrupt"})
-        return plan_from(start, method, chosen, images, **checks)
+        return plan_from(start, method, chosen, images, config)
 
     def _held_out(self) -> Images:
         """The last of the evaluation images, since the model has trained on the training ones."""
@@ -110,7 +109,7 @@ class Setup:
             )
         rows = rows[sample_order(listing.labels[rows], config.seed)][::-1]
         count = min(
-            HELD_OUT_IMAGES, HELD_OUT_VALUES // np.prod(self.shape), len(rows) * HELD_OUT_SHARE
+            HELD_OUT_IMAGES, HELD_OUT_VALUES // math.prod(self.shape), len(rows) * HELD_OUT_SHARE
         )
         if count < FEWEST_HELD_OUT:
             raise SpilloverError(

@@ -42,6 +42,8 @@ class Workspace:
 class Task(Protocol):
     """Work on one model that is saved a shard at a time."""
 
+    workspace: Workspace
+
     @property
     def title(self) -> str: ...
 
@@ -64,3 +66,5 @@ def complete(tasks: Sequence[Task]) -> None:
             with progress(task.title, sum(map(task.images_left, shards))) as advance:
                 task.run(shards, advance)
     ranks.wait()
+    if tasks and ranks.count() > 1:
+        tasks[0].workspace.folder.refresh()
