@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -51,6 +51,36 @@ class Views:
         return Views(count, both(self.place, inner.place), both(self.warp, inner.warp))
 
 
+class Chunk:
+    """The views that go through the model in one pass."""
+
+    def __init__(self, views: Views, rows: Tensor, numbers: Tensor, dice: Dice) -> None:
+        self.rows, self._numbers, self._views, self._images_dice = rows, numbers, views, dice
+
+    @cached_property
+    def dice(self) -> Dice:
+        """For a view function: each view draws its own numbers, and only when its turn comes."""
+        return self._images_dice.of_views(self.rows, self._numbers)
+
+    def placed(self, images: Tensor) -> Tensor:
+        points, place = images.index_select(0, self.rows), self._views.place
+        return place(points, self.rows, self._numbers) if place else points
+
+    def warped(self, points: Tensor) -> Tensor:
+        warp = self._views.warp
+        return warp(points, self.rows, self._numbers) if warp else points
+
+    def preview(self, images: Tensor) -> Tensor:
+        """Before the pass: its views of other images, one for each image of the batch."""
+        shown = self.warped(self.placed(images))
+        vars(self).pop("dice", None)
+        return shown
+
+    def finish(self) -> None:
+        if "dice" in vars(self):
+            self._images_dice.catch_up(self.dice)
+
+
 class Seen(NamedTuple):
     """What an attack's own loss is given, for a chunk of views."""
 
@@ -73,6 +103,8 @@ class Objective:
     loss: Callable[[Seen], Tensor] | None = None
     layers: Sequence[str] = ()
     log_slope: Callable[[Tensor], Tensor] = torch.zeros_like
+    during: Callable[[Chunk], AbstractContextManager[Any]] | None = None
+    """Surrounds each pass, which then runs on intact layers."""
 
 
 CROSS_ENTROPY = Objective(log_slope=F.logsigmoid)
@@ -90,7 +122,10 @@ class Batch:
         self.clean, self.dice = self.current, Dice(self.current, seed)
         self.is_random = model.nature(images.shape[1:]).random
         self.ball: Ball
-        self.step, self.steps = 0, 1
+        self.chunk: Chunk
+        self.step, self.steps, self.targeted = 0, 1, False
+        self.pixel_step = 0.0
+        """A step's length when it is spread evenly."""
         self.momentum: Tensor | None = None
         self.carried: dict[str, Any] = {}
         """Whatever a part wants back at the next step, under a name of its own."""
@@ -133,50 +168,89 @@ class Batch:
         pairs = torch.arange(len(images) * views.count, device=images.device)
         rows, numbers = pairs // views.count, pairs % views.count
 
-        def one_chunk(draw: int, chunk: slice) -> Pass:
-            row, number = rows[chunk], numbers[chunk]
-            points = images[chunk] if views.count == 1 else images.index_select(0, row)
-            points = views.place(points, row, number) if views.place else points
-            warp = views.warp and (lambda x: views.warp(x, row, number))  # type: ignore[misc]
+        def one_chunk(draw: int, span: slice) -> Pass:
+            self.chunk = chunk = Chunk(views, rows[span], numbers[span], self.dice)
 
             def own_loss(logits: Tensor, labels: Tensor) -> Tensor:
-                return objective.loss(Seen(logits, features, labels, row, self))  # type: ignore[misc]
+                # A copy, because the loss may run the model again.
+                return objective.loss(Seen(logits, dict(features), labels, chunk.rows, self))  # type: ignore[misc]
 
             loss = own_loss if objective.loss else log_odds_against
-            seed = self.is_random and number_of(self._seed, self._gradients, draw)
-            with own_randomness(images.device, seed) if self.is_random else nullcontext():
-                return engine.gradient(points, self.labels[row], warp, loss)
+            with self._seeded(draw), objective.during(chunk) if objective.during else nullcontext():
+                points = images[span] if views is ITSELF else chunk.placed(images)
+                warp = chunk.warped if views.warp else None
+                return engine.gradient(points, self.labels[chunk.rows], warp, loss)
 
         self._gradients += 1
-        with self._watching(objective.layers) as features:
-            engine = self.model.runner.honouring_hooks(self.engine)
+        with self.watching(objective.layers) as features:
+            runner = self.model.runner
+            engine = (runner.intact if objective.during else runner.honouring_hooks)(self.engine)
             for draw in range(draws):
-                for chunk, found in engine.in_chunks(len(pairs), partial(one_chunk, draw)):
+                for span, found in engine.in_chunks(len(pairs), partial(one_chunk, draw)):
                     self.model.count_passes(len(found.loss))
-                    yield chunk, rows[chunk], found
+                    yield span, rows[span], found
+        self.chunk.finish()
+
+    def _seeded(self, draw: int = 0) -> AbstractContextManager[None]:
+        """A random model's draws."""
+        if not self.is_random:
+            return nullcontext()
+        return own_randomness(self.current.device, number_of(self._seed, self._gradients, draw))
 
     @contextmanager
-    def _watching(self, layers: Sequence[str]) -> Iterator[dict[str, Tensor]]:
-        features: dict[str, Tensor] = {}
-        known = dict(self.model.network.named_modules()) if layers else {}
+    def replacing(
+        self, layers: Sequence[str], replacement: Callable[[str, Tensor], Tensor]
+    ) -> Iterator[None]:
+        """For a while, each layer's output is what `replacement` makes of its name and output."""
+        known, whose = dict(self.model.network.named_modules()) if layers else {}, self.model.info
 
-        def keep(name: str, layer: Any, inputs: Any, output: Tensor) -> None:
-            # Cloned, because an activation that follows may work in place.
-            features[name] = output.clone()
+        def hook(name: str, layer: Any, inputs: Any, output: Any) -> Tensor:
+            if not isinstance(output, Tensor):
+                raise SpilloverError(f"The layer '{name}' of {whose.name} gives no single tensor.")
+            return replacement(name, output)
 
         with ExitStack() as hooks:
             for name in layers:
                 if name not in known:
-                    whose = self.model.info.name
-                    raise SpilloverError(f"{whose} has no layer '{name}'.{nearest(name, known)}")
-                hooks.enter_context(known[name].register_forward_hook(partial(keep, name)))
+                    hint = nearest(name, known)
+                    raise SpilloverError(f"{whose.name} has no layer '{name}'.{hint}")
+                hooks.enter_context(known[name].register_forward_hook(partial(hook, name)))
+            yield
+
+    @contextmanager
+    def watching(self, layers: Sequence[str]) -> Iterator[dict[str, Tensor]]:
+        """Gives the layers' latest outputs, by name."""
+        features: dict[str, Tensor] = {}
+
+        def keep(name: str, output: Tensor) -> Tensor:
+            features[name] = output
+            # The network gets a copy, because an activation that follows may work in place.
+            return output.clone()
+
+        with self.replacing(layers, keep):
             yield features
 
-    def features(self, layer: str, images: Tensor) -> Tensor:
-        """A layer's output, without a gradient. It may be called from inside a loss."""
-        with self._watching([layer]) as features, torch.no_grad():
+    def outputs(self, layers: Sequence[str], images: Tensor) -> dict[str, Tensor]:
+        """The layers' outputs, without a gradient. It may be called from inside a loss."""
+        with self.watching(layers) as features, torch.no_grad(), self._seeded():
             self.model(images)
-        return features[layer]
+        return features
+
+    def features(self, layer: str, images: Tensor) -> Tensor:
+        return self.outputs([layer], images)[layer]
+
+    def feature_gradients(self, layers: Sequence[str], images: Tensor) -> list[Tensor]:
+        """Of the label's logit, at each layer. It counts as a pass, though it stops there."""
+
+        def one_chunk(rows: slice) -> Sequence[Tensor]:
+            with self.watching(layers) as features, torch.enable_grad(), self._seeded():
+                logits = self.model.plain(images[rows].detach().requires_grad_())
+                own = logits.gather(1, self.labels[rows, None]).sum()
+                return torch.autograd.grad(own, [features[name] for name in layers])
+
+        found = [gradients for _, gradients in self.engine.in_chunks(len(images), one_chunk)]
+        self.model.count_passes(len(images))
+        return [torch.cat(chunks) for chunks in zip(*found, strict=True)]
 
     def refuse_broken_gradients(self) -> None:
         name = self.model.info.name

@@ -1,5 +1,6 @@
 """What an attack says of itself, so that a study need not know it by name."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -29,6 +30,7 @@ class Declaration:
     table: Callable[..., list[Outcome]] | None = None
     survey: Callable[..., Any] | None = None
     version: int | None = None
+    source: str = ""
 
     def passes_with(self, arguments: Mapping[str, Any]) -> float | None:
         return self.passes(SimpleNamespace(**arguments)) if self.passes else None
@@ -43,6 +45,7 @@ def declare(
     table: Callable[..., list[Outcome]] | None = None,
     survey: Callable[..., Any] | None = None,
     version: int | None = None,
+    source: str = "",
 ) -> Callable[[F], F]:
     """Decorate an attack with its cost and its needs.
 
@@ -51,9 +54,10 @@ def declare(
     `shares_budgets` it takes a list of budgets and returns a list. `table` is its form for
     white-box tables: it takes ascending threats and whether to round, and may stop early. `survey`
     runs once on a fixed sample, and `table` gets its result. A new `version` discards old results.
+    `source` names its publication.
     """
     declaration = Declaration(
-        passes, needs_gradient, needs_pool, shares_budgets, table, survey, version
+        passes, needs_gradient, needs_pool, shares_budgets, table, survey, version, source
     )
 
     def decorate(attack: F) -> F:
@@ -65,3 +69,7 @@ def declare(
 
 def declaration_of(attack: Callable[..., Any]) -> Declaration:
     return getattr(attack, "declaration", Declaration())
+
+
+def defaults_of(attack: Callable[..., Any]) -> dict[str, Any]:
+    return {name: p.default for name, p in inspect.signature(attack).parameters.items()}

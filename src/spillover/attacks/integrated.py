@@ -9,10 +9,12 @@ from torch import Tensor, nn
 
 from spillover.attacks import warps
 from spillover.attacks.batch import FALLING_PROBABILITY, Batch, Views, batches
+from spillover.attacks.combining import combinable, within
 from spillover.attacks.declaring import declare
 from spillover.attacks.inputs import Budget, at_least_one, checked
-from spillover.attacks.iteration import Gradient, Part, direction, iterate, iterate_budgets
+from spillover.attacks.iteration import Gradient, Part, direction, iterate_budgets
 from spillover.attacks.norms import GOLDEN, per_image
+from spillover.engine.dice import Dice
 from spillover.threat import Norm
 
 DARKEST = 1 / 255
@@ -85,7 +87,7 @@ def input_gradients(model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
     return gradients
 
 
-@declare(lambda a: a.steps * a.path_points, shares_budgets=True)
+@declare(lambda a: a.steps * a.path_points, shares_budgets=True, source="Ma et al., 2023")
 def mig_shared(
     model: nn.Module,
     images: Tensor,
@@ -105,62 +107,20 @@ def mig_shared(
     )  # fmt: skip
 
 
-@declare(lambda a: a.steps * a.path_points)
-def mig(
-    model: nn.Module,
-    images: Tensor,
-    labels: Tensor,
-    eps: Budget,
-    steps: int = 20,
-    path_points: int = 20,
-    *,
-    norm: Norm = "linf",
-    momentum: float = 1.0,
-    targeted: bool = False,
-) -> Tensor:
-    """Momentum Integrated Gradients (Ma et al., 2023), stepping against the attribution."""
-    return iterate(
-        model, images, labels, eps, *mig_parts(path_points), steps=steps, norm=norm,
-        momentum=momentum, targeted=targeted,
-    )  # fmt: skip
+@combinable(source="Ma et al., 2023", steps=20, seeded=False)
+def mig(path_points: int = 20) -> list[Part]:
+    """Momentum Integrated Gradients, stepping against the attribution."""
+    return mig_parts(path_points)
 
 
-@declare(lambda a: a.steps * a.path_points)
-def mig_fast(
-    model: nn.Module,
-    images: Tensor,
-    labels: Tensor,
-    eps: Budget,
-    steps: int = 10,
-    path_points: int = 2,
-    *,
-    norm: Norm = "linf",
-    momentum: float = 1.0,
-    targeted: bool = False,
-    seed: int = 0,
-) -> Tensor:
+@combinable()
+def mig_fast(path_points: int = 2) -> list[Part]:
     """MIG with few path points that move between steps: the momentum completes the integral."""
-    return iterate(
-        model, images, labels, eps, path(moving_points, path_points), PROBABILITY, ATTRIBUTION,
-        steps=steps, norm=norm, momentum=momentum, targeted=targeted, seed=seed,
-    )  # fmt: skip
+    return [path(moving_points, path_points), PROBABILITY, ATTRIBUTION]
 
 
-@declare(lambda a: a.steps * a.path_points)
-def mig_warp(
-    model: nn.Module,
-    images: Tensor,
-    labels: Tensor,
-    eps: Budget,
-    steps: int = 25,
-    path_points: int = 2,
-    *,
-    norm: Norm = "linf",
-    strength: float = 1.0,
-    momentum: float = 1.0,
-    targeted: bool = False,
-    seed: int = 0,
-) -> Tensor:
+@combinable(steps=25, reach=WARP_REACH)
+def mig_warp(path_points: int = 2, *, strength: float = 1.0) -> list[Part]:
     """Moving path points in [0.2, 1], each under a random warp, on the cross-entropy."""
     bright = path(partial(moving_points, darkest=0.2), path_points)
 
@@ -168,7 +128,32 @@ def mig_warp(
         assert bright.views
         return replace(bright.views(batch), warp=warps.affine(batch.dice, path_points, strength))
 
-    return iterate(
-        model, images, labels, eps, replace(bright, views=warped), ATTRIBUTION, steps=steps,
-        norm=norm, reach=WARP_REACH, momentum=momentum, targeted=targeted, seed=seed,
-    )  # fmt: skip
+    return [replace(bright, views=warped), ATTRIBUTION]
+
+
+@combinable(source="Ren et al., 2025")
+def mumodig(*, copies: int = 6, position: float = 0.65) -> Part:
+    """Integrated gradients from two-level baselines, for the image and moved copies of it."""
+    at_least_one(copies=copies)
+    within(0, 1, position=position)
+
+    def on_paths(batch: Batch) -> Views:
+        def warp(images: Tensor, row: Tensor, number: Tensor) -> Tensor:
+            images, dice = images.view_as(images), batch.chunk.dice
+            moved = images.where(per_image(number == 0), warps.random_move(images, dice))
+            baseline = _two_levels(moved.detach(), dice)
+            if images.requires_grad:
+                # As in the authors' code, the moved path weights the unmoved gradient.
+                images.register_hook((moved.detach() - baseline).clamp_min_(DARKEST).mul)
+            return baseline.lerp(moved, position)
+
+        return Views(1 + copies, warp=warp)
+
+    return Part(on_paths, passes=1 + copies)
+
+
+def _two_levels(images: Tensor, dice: Dice) -> Tensor:
+    """Each channel, rounded down to a random threshold or else to its minimum."""
+    low, high = images.amin((2, 3), keepdim=True), images.amax((2, 3), keepdim=True)
+    threshold = low.lerp(high, dice.uniform(images.shape[1], 1, 1))
+    return threshold.where(images >= threshold, low)

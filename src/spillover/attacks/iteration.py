@@ -27,21 +27,31 @@ class Part:
     views: Callable[[Batch], Views] | None = None
     change: Callable[[Classifier], AbstractContextManager[Any]] | None = None
     """Alters the surrogate's passes while the attack runs, on its intact layers."""
-    objective: Objective | None = None
+    objective: Objective | Callable[[Batch], Objective] | None = None
+    """A function is asked anew for each gradient."""
     rule: Callable[[Batch, Gradient, Tensor], Tensor] | None = None
-    """The direction at some images, from a function that gives the gradient at any."""
+    """The direction at some images, from a function that gives the way uphill at any."""
     passes: float = 1
     """How many times over it multiplies the cost of a step."""
+    setup_passes: float = 0
+    """What it spends on each image once, whatever the other parts."""
+
+
+def passes_of(parts: Sequence[Part], steps: int) -> float:
+    """For each image."""
+    each_step = math.prod(part.passes for part in parts)
+    return round(steps * each_step + sum(part.setup_passes for part in parts), 6)
 
 
 def direction(parts: Sequence[Part], batch: Batch) -> Tensor:
-    objectives = [part.objective for part in parts if part.objective] or [CROSS_ENTROPY]
-    if len(objectives) > 1:
+    objective, *others = [part.objective for part in parts if part.objective] or [CROSS_ENTROPY]
+    if others:
         raise SpilloverError("An attack has one objective, and these parts bring several.")
 
     def gradient(at: Tensor) -> Tensor:
-        views = [part.views(batch) for part in parts if part.views] or [ITSELF]
-        return batch.gradient(at, reduce(Views.then, views), objectives[0])
+        views = reduce(Views.then, [part.views(batch) for part in parts if part.views] or [ITSELF])
+        rise = batch.gradient(at, views, objective(batch) if callable(objective) else objective)
+        return rise.neg_() if batch.targeted else rise
 
     found: Gradient = gradient
     for part in parts:
@@ -93,19 +103,20 @@ def iterate_budgets(
     if not threats[largest].eps:
         return results
 
-    changes, cost = [p.change for p in parts if p.change], math.prod(p.passes for p in parts)
+    changes, cost = [part.change for part in parts if part.change], passes_of(parts, steps)
     with ExitStack() as changed:
         for change in changes:
             changed.enter_context(change(model))
-        for rows, batch in batches(model, images, labels, 0 if changes else steps * cost, seed):
+        for rows, batch in batches(model, images, labels, 0 if changes else cost, seed):
             batch.engine = model.runner.intact(batch.engine) if changes else batch.engine
             balls = [ball_around(batch.clean, threat, model.grey) for threat in threats]
             iterates = [b.start(batch.dice.signed) if random_start else b.clean for b in balls]
             active = torch.arange(len(batch.labels), device=images.device)
-            batch.ball, batch.steps = balls[largest], steps
+            batch.ball, batch.steps, batch.targeted = balls[largest], steps, targeted
+            batch.pixel_step = sizes[largest] * batch.ball.per_pixel / batch.ball.eps
             for batch.step in range(steps):
                 batch.current = iterates[largest]
-                heading = -direction(parts, batch) if targeted else direction(parts, batch)
+                heading = direction(parts, batch)
                 if momentum is not None:
                     heading = unit_mean(heading)
                     if batch.momentum is not None:
@@ -130,12 +141,16 @@ def iterate_budgets(
 
 def _step_size(threat: Threat, steps: int, given: Budget | None, reach: float) -> float:
     size = reach * threat.eps / steps if given is None else Threat.of(given, threat.norm).eps
+    check_reach(threat, steps, size)
+    return size
+
+
+def check_reach(threat: Threat, steps: int, size: float) -> None:
     if steps * size < threat.eps * (1 - 1e-6):
         raise SpilloverError(
             f"{steps} steps of {Threat(threat.norm, size)} cannot reach the budget of {threat}, "
             "so the model would look robust. Take more steps, or larger ones."
         )
-    return size
 
 
 def _confirmed(batch: Batch, broken: Callable[[Ball, Tensor, Tensor], Tensor]) -> Tensor:

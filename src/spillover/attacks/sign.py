@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from spillover.attacks.batch import Batch
+from spillover.attacks.combining import combinable
 from spillover.attacks.declaring import Outcome, declare
 from spillover.attacks.inputs import Budget, at_least_one, checked
 from spillover.attacks.iteration import Gradient, Part, iterate
@@ -20,7 +21,7 @@ from spillover.threat import Norm, Threat
 PGD_REACH = 2.5
 
 
-@declare(lambda a: 1)
+@declare(lambda a: 1, source="Goodfellow et al., 2015")
 def fgsm(
     model: nn.Module,
     images: Tensor,
@@ -30,7 +31,7 @@ def fgsm(
     norm: Norm = "linf",
     targeted: bool = False,
 ) -> Tensor:
-    """One step of the whole budget (Goodfellow et al., 2015)."""
+    """One step of the whole budget."""
     return iterate(model, images, labels, eps, steps=1, norm=norm, targeted=targeted)
 
 
@@ -71,7 +72,7 @@ def pgd_until_broken(
     return table
 
 
-@declare(lambda a: a.steps, table=pgd_until_broken)
+@declare(lambda a: a.steps, table=pgd_until_broken, source="Madry et al., 2018")
 def pgd(
     model: nn.Module,
     images: Tensor,
@@ -85,14 +86,14 @@ def pgd(
     targeted: bool = False,
     seed: int = 0,
 ) -> Tensor:
-    """Eq. 1 from a random start, with steps of 2.5 eps / steps (Madry et al., 2018)."""
+    """Eq. 1 from a random start, with steps of 2.5 eps / steps."""
     return iterate(
         model, images, labels, eps, steps=steps, norm=norm, step_size=step_size, reach=PGD_REACH,
         random_start=random_start, targeted=targeted, seed=seed,
     )  # fmt: skip
 
 
-@declare(lambda a: a.steps)
+@declare(lambda a: a.steps, source="Madry et al., 2018")
 def pgd_paper(
     model: nn.Module,
     images: Tensor,
@@ -107,64 +108,26 @@ def pgd_paper(
     return iterate(model, images, labels, eps, steps=steps, norm=norm, targeted=targeted)
 
 
-@declare(lambda a: a.steps)
-def mi_fgsm(
-    model: nn.Module,
-    images: Tensor,
-    labels: Tensor,
-    eps: Budget,
-    steps: int = 10,
-    *,
-    norm: Norm = "linf",
-    momentum: float = 1.0,
-    targeted: bool = False,
-) -> Tensor:
-    """Momentum over L1-normalised gradients (Dong et al., 2018)."""
-    return iterate(
-        model, images, labels, eps, steps=steps, norm=norm, momentum=momentum, targeted=targeted
-    )
+@combinable(source="Dong et al., 2018", seeded=False)
+def mi_fgsm() -> list[Part]:
+    """Momentum over L1-normalised gradients, which every combination has."""
+    return []
 
 
-@declare(lambda a: a.steps)
-def ni_fgsm(
-    model: nn.Module,
-    images: Tensor,
-    labels: Tensor,
-    eps: Budget,
-    steps: int = 10,
-    *,
-    norm: Norm = "linf",
-    momentum: float = 1.0,
-    targeted: bool = False,
-) -> Tensor:
-    """Nesterov momentum: the gradient is taken one step ahead (Lin et al., 2020)."""
+@combinable(source="Lin et al., 2020", seeded=False)
+def ni_fgsm(*, momentum: float) -> Part:
+    """Nesterov momentum: the gradient is taken one step ahead."""
 
     def ahead(batch: Batch, gradient: Gradient, at: Tensor) -> Tensor:
-        lead = momentum * batch.ball.per_pixel / steps
+        lead = momentum * batch.pixel_step
         return gradient(at if batch.momentum is None else torch.add(at, batch.momentum, alpha=lead))
 
-    return iterate(
-        model, images, labels, eps, Part(rule=ahead), steps=steps, norm=norm, momentum=momentum,
-        targeted=targeted,
-    )  # fmt: skip
+    return Part(rule=ahead)
 
 
-@declare(lambda a: a.steps + (a.steps - 1) * a.neighbours)
-def vmi_fgsm(
-    model: nn.Module,
-    images: Tensor,
-    labels: Tensor,
-    eps: Budget,
-    steps: int = 10,
-    *,
-    norm: Norm = "linf",
-    neighbours: int = 20,
-    radius: float = 1.5,
-    momentum: float = 1.0,
-    targeted: bool = False,
-    seed: int = 0,
-) -> Tensor:
-    """Variance tuning (Wang and He, 2021), with neighbours within `radius` times the budget."""
+@combinable(source="Wang and He, 2021")
+def vmi_fgsm(*, steps: int, neighbours: int = 20, radius: float = 1.5) -> Part:
+    """Variance tuning, with neighbours within `radius` times the budget."""
     at_least_one(neighbours=neighbours)
 
     def tuned(batch: Batch, gradient: Gradient, at: Tensor) -> Tensor:
@@ -174,10 +137,7 @@ def vmi_fgsm(
             batch.carried["variance"] = sum(map(gradient, nearby)) / neighbours - own
         return own.add(variance)
 
-    return iterate(
-        model, images, labels, eps, Part(rule=tuned, passes=neighbours + 1), steps=steps,
-        norm=norm, momentum=momentum, targeted=targeted, seed=seed,
-    )  # fmt: skip
+    return Part(rule=tuned, passes=1 + neighbours * (steps - 1) / steps)
 
 
 def noise(
