@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
+from spillover.blame import place_of
 from spillover.errors import SpilloverError, nearest
 from spillover.settings import Settings, parse_value
 from spillover.user_code import import_function, source_digest
@@ -59,7 +60,10 @@ class Named(Settings):
             # An object can hold state that no source shows, so its results are never reused.
             return Found(self.name, self.function, uuid.uuid4().hex)
         if ":" in self.name:
-            function = import_function(self.name)
+            try:
+                function = import_function(self.name)
+            except SpilloverError as error:
+                raise SpilloverError(f"{error}{place_of(error.__cause__ or error)}") from error
             return Found(self.name, function, source_digest(self.name.partition(":")[0]))
         name = self.name.lower().replace("_", "-")
         if name not in built_in:

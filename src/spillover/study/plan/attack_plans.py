@@ -3,17 +3,20 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from spillover import ranks
 from spillover.attacks import BUILT_IN
-from spillover.attacks.declaring import Declaration, declaration_of
+from spillover.attacks.combining import combine
+from spillover.attacks.declaring import Declaration, declaration_of, defaults_of
+from spillover.attacks.libraries import adapted, library_of, release_of
 from spillover.engine import dice
 from spillover.errors import SpilloverError
 from spillover.files import key_of
 from spillover.named import Found, arguments_for, described
 from spillover.store.record import CLEAN, NOISE, WORST
 from spillover.study.plan.config import Attack
+from spillover.threat import Norm
 
 # Raise it with a change to what every attack returns. For one attack, declare a version.
 VERSION = 1
@@ -51,24 +54,40 @@ class AttackPlan:
     @property
     def passes(self) -> float | None:
         """Per image, as declared. Results give the count that was measured."""
-        return self.declared.passes_with(_defaults(self.function) | self.arguments)
+        return self.declared.passes_with(defaults_of(self.function) | self.arguments)
 
     def describe(self) -> dict[str, Any]:
         return described(self.name, self.arguments) | ({"jpeg": self.jpeg} if self.jpeg else {})
 
 
-def _defaults(function: Callable[..., Any]) -> dict[str, Any]:
-    return {name: p.default for name, p in inspect.signature(function).parameters.items()}
+def _found(attack: Attack) -> Found:
+    """A built-in, a user's function, another library's class, or parts of the first two kinds."""
+    recipes = set(getattr(attack.function, "recipes", ()))
+    if recipes and recipes <= {
+        r for known in BUILT_IN.values() for r in getattr(known, "recipes", ())
+    }:
+        return Found(attack.function.__name__.replace("_", "-"), attack.function, None)
+    if attack.function is None and "+" in attack.name:
+        names = [name.strip() for name in attack.name.split("+")]
+        own = {name: Attack(name=name).find("part", {}) for name in names if ":" in name}
+        function = combine(*(own[name].function if name in own else name for name in names))
+        name = "+".join(name if name in own else combine(name).__name__ for name in names)
+        return Found(name, function, "".join(str(part.source) for part in own.values()) or None)
+    found = attack.find("attack", BUILT_IN)
+    if library := library_of(found.function):
+        wrapped = adapted(cast(type, found.function), library)
+        return Found(found.name, wrapped, f"{found.source} {release_of(library)}")
+    return found
 
 
 def _key(found: Found, arguments: dict[str, Any]) -> str:
-    defaults, version = _defaults(found.function), declaration_of(found.function).version
+    defaults, version = defaults_of(found.function), declaration_of(found.function).version
     keyed = [
         (name, value)
         for name, value in sorted(arguments.items())
         if found.source or name in ALWAYS_KEYED or value != defaults[name]
     ]
-    key = key_of(version or VERSION, found.name, found.source, repr(keyed))
+    key = key_of(VERSION + (version or 1) - 1, found.name, found.source, repr(keyed))
     return key_of(key, dice.VERSION) if found.source or "seed" in arguments else key
 
 
@@ -82,16 +101,19 @@ class AttackPlanner:
 
     def _find(self, attack: Attack) -> Found:
         if (identity := (attack.name, id(attack.function))) not in self._found:
-            found = attack.find("attack", BUILT_IN)
+            found = _found(attack)
             self._found[identity] = found._replace(source=ranks.on_first(lambda: found.source))
         return self._found[identity]
 
     def plan(self, attack: Attack) -> AttackPlan:
         found, given = self._find(attack), attack.given
-        if "norm" in given and not found.source:
+        norm = inspect.signature(found.function).parameters.get("norm")
+        if "norm" in given and (not found.source or (norm and norm.annotation is Norm)):
             raise SpilloverError("The norm belongs to the budget, not to one attack: use --norm.")
         leading, reserved = ("model", "images", "labels", "eps"), {"pool", "norm"} - set(given)
         arguments = arguments_for(found, leading, given, self._offered, reserved)
+        # Parts check their parameters as they state their cost, and no work has begun yet.
+        declaration_of(found.function).passes_with(defaults_of(found.function) | arguments)
         key, suffix = _key(found, arguments), f"+jpeg{attack.jpeg}" if attack.jpeg else ""
         stated = ",".join(f"{k}={v}" for k, v in given.items()) or "default"
         plain = found.name + ("-targeted" if arguments.get("targeted") else "")

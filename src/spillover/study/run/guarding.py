@@ -8,6 +8,7 @@ from torch import Tensor
 
 from spillover.attacks.batch import CHUNKS_PER_GROUP
 from spillover.attacks.norms import Ball, ball_around
+from spillover.blame import place_of
 from spillover.engine.devices import own_randomness
 from spillover.errors import SpilloverError, first_line
 from spillover.models.classifier import Classifier
@@ -32,8 +33,9 @@ def guarded(
             with own_randomness(model.device, own_seed), torch.enable_grad():
                 sets = dict(zip(threats, attack(clean.clone(), truth.clone()), strict=True))
         except Exception as error:
+            kind = "" if isinstance(error, SpilloverError) else f" with {type(error).__name__}"
             raise SpilloverError(
-                f"The attack {name} failed with {type(error).__name__}: {first_line(error)}"
+                f"The attack {name} failed{kind}: {first_line(error)}{place_of(error)}"
             ) from error
         parts.append(
             [_within(name, sets[t], ball_around(clean, t, model.grey), t) for t in threats]
