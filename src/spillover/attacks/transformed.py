@@ -29,10 +29,11 @@ def warped_copies(count: int, warp: Callable[[Tensor, Dice], Tensor]) -> Part:
     return Part(views, passes=count)
 
 
-@combinable(source="Xie et al., 2019")
+@combinable(source="Xie et al., 2019", version=2)
 def dim(*, probability: float = 0.5, growth: float = 1.1) -> Part:
     """Diverse inputs: random resizing and padding."""
     within(0, 1, probability=probability)
+    within(1, 10, growth=growth)
     return warped_copies(1, partial(warps.resize_and_pad, probability=probability, growth=growth))
 
 

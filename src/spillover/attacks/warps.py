@@ -31,17 +31,39 @@ def _matrices(*entries: Tensor) -> Tensor:
     return torch.unflatten(torch.stack(entries, -1), -1, (2, 3))
 
 
-def _padding(growth: Tensor | float, size: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    """Enlarge by a share of the `growth`, pad to all of it, and shrink back."""
-    zoom = growth / (1 + size * (growth - 1))
-    zero, slack = torch.zeros_like(zoom), zoom - 1
-    return _matrices(zoom, zero, slack * (2 * x - 1), zero, zoom, slack * (2 * y - 1))
-
-
 def resize_and_pad(images: Tensor, dice: Dice, probability: float, growth: float) -> Tensor:
     """DIM."""
-    chance, size, x, y = dice.uniform(4).unbind(-1)
-    return _resample(images, _padding(growth, size.where(chance < probability, 1), x, y))
+    return _padded(images, dice, 1 + (growth - 1) * (dice.uniform() < probability))
+
+
+def _padded(images: Tensor, dice: Dice, growth: Tensor) -> Tensor:
+    """Enlarge at random, pad to `growth` times the size, and shrink back.
+
+    Both resizings blur, and one resampling in their place is another attack. Each image has its
+    own sizes, so along each axis the three steps become one matrix.
+    """
+    size, *shifts = dice.uniform(3, 1, 1, 1).unbind(1)
+    matrices = []
+    for length, shift in zip(images.shape[2:], shifts, strict=True):
+        whole = (per_image(growth) * length + 1e-3).floor().to(images)
+        enlarged = length + (size * (whole - length)).floor()
+        places = torch.arange(length, dtype=images.dtype, device=images.device).view(1, -1, 1, 1)
+        between, shares = _bilinear(places, whole, length)
+        between = between.mT - (shift * (whole - enlarged)).floor()
+        sources, inner_shares = _bilinear(between, length, enlarged)
+        shares = shares.mT * inner_shares * (between >= 0) * (between < enlarged)
+        matrix = images.new_zeros(len(images), length, length)
+        matrices.append(matrix.scatter_add_(2, sources.long().flatten(2), shares.flatten(2)))
+    return matrices[0][:, None] @ images @ matrices[1][:, None].mT
+
+
+def _bilinear(places: Tensor, old: Tensor | int, new: Tensor | int) -> tuple[Tensor, Tensor]:
+    """Along the last axis: the two old pixels behind each new one, and their shares."""
+    last = old - torch.ones_like(places)
+    source = (((places + 0.5) * old) / new - 0.5).clamp_min(0).minimum(last)
+    low = source.floor()
+    shares = torch.cat([1 - (source - low), source - low], -1)
+    return torch.cat([low, (low + 1).minimum(last)], -1), shares
 
 
 class Move(NamedTuple):
@@ -80,15 +102,14 @@ def moved(images: Tensor, dice: Dice, moves: tuple[Move, ...], chosen: Tensor) -
     height, width = images.shape[2:]
     table = _table(moves, images.dtype, images.device)[chosen]
     move = dict(zip(Move._fields, table.unbind(1), strict=True))
-    size, x, y = dice.uniform(3).unbind(-1)
-    angle = (move["degrees"] + move["spread"] * (2 * size - 1)).deg2rad()
+    turn, x, y = dice.uniform(3).unbind(-1)
+    angle = (move["degrees"] + move["spread"] * (2 * turn - 1)).deg2rad()
     cos, sin, zero = angle.cos(), angle.sin(), torch.zeros_like(angle)
     turning = _matrices(
         cos * move["mirror_x"], -sin * height / width, zero,
         sin * width / height, cos * move["mirror_y"], zero,
     )  # fmt: skip
-    matrices = turning[..., :2] @ _padding(move["growth"], size, x, y)
-    grid = F.affine_grid(matrices, list(images.shape), align_corners=False)
+    grid = F.affine_grid(turning, list(images.shape), align_corners=False)
     snaps, axes = move["nearest"][:, None, None] > 0, []
     rolls = move["roll_x"] * x, move["roll_y"] * y
     for along, length, share in zip(grid.unbind(-1), (width, height), rolls, strict=True):
@@ -96,7 +117,7 @@ def moved(images: Tensor, dice: Dice, moves: tuple[Move, ...], chosen: Tensor) -
         pixel = (pixel.floor() + 0.5).where(snaps, pixel)
         axes.append(((pixel - roll) % length).where(roll > 0, pixel) * 2 / length - 1)
     resampled = F.grid_sample(images, torch.stack(axes, -1), align_corners=False)
-    return resampled * per_image(move["gain"].contiguous())
+    return _padded(resampled, dice, move["growth"]) * per_image(move["gain"])
 
 
 def random_move(images: Tensor, dice: Dice) -> Tensor:
