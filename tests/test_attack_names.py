@@ -43,7 +43,7 @@ def study(data, cards, *named, **options):
 @pytest.mark.parametrize(
     ("name", "key"),
     [
-        ("admix", "370c5ad09f7b1cfeaecc"), ("dim", "4872a2d9713952f3d77b"),
+        ("admix", "370c5ad09f7b1cfeaecc"),
         ("mi-fgsm", "c04a4ee25bab8fafc26a"), ("mig", "a3a0d8e5c0ebbe4a97a9"),
         ("mig-fast", "1463ca818b1106814583"), ("mig-warp", "94c150f607ba193762c7"),
         ("ni-fgsm", "fea48322c0550d491303"), ("sim", "ed0ccaeda8a0b657c7ef"),
@@ -54,9 +54,10 @@ def test_run_folders_keep_their_sets(name, key):
     assert plan(name).key == key
 
 
-def test_sets_of_the_earlier_bsr_are_discarded_in_combinations_too():
+def test_sets_of_the_earlier_bsr_and_dim_are_discarded_in_combinations_too():
+    assert plan("dim").key != "4872a2d9713952f3d77b"
     assert plan("bsr").key != "68d481d44808c05c050e"
-    assert plan("dim+bsr").declared.version > plan("dim+sia").declared.version
+    assert plan("tim+bsr").declared.version > plan("tim+sia").declared.version
 
 
 def test_a_combination_has_one_key_however_it_is_named():
@@ -152,6 +153,27 @@ def test_torchattacks_changes_reach_the_layers_of_a_copy(named, ours, build):
     assert repr(model) == layout and not has_hooks(model.modules())
 
 
+def test_a_backward_pass_that_stops_at_a_layer_is_counted_as_ours_is():
+    model, (images, labels) = (
+        spillover.Classifier(toys.smooth_net().requires_grad_(False)),
+        toys.tensors(2),
+    )
+    craft('torchattack:BFA,feature_layer_cfg="2"', model, images, labels)
+    assert (model.passes, model.queries) == (2 * plan("bfa").passes, 2)
+
+
+def test_l2t_runs_without_cuda(monkeypatch):
+    spectral = [op for op in torchattack.l2t.AUG_OPS if isinstance(op, torchattack.l2t.SSM)]
+    monkeypatch.setattr(torchattack.l2t, "AUG_OPS", spectral[:1])
+    monkeypatch.setattr(spectral[0], "num_spectrum", 2)
+    model = spillover.Classifier(
+        torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(12), toys.matcher())
+    )
+    images = torch.full((1, 3, 224, 224), 0.5)
+    crafted = craft("torchattack:L2T,steps=1,num_scale=1", model, images, torch.tensor([0]))
+    assert (crafted - images).abs().mean() == pytest.approx(EPS, rel=0.01) and model.passes == 4
+
+
 def test_a_librarys_release_is_in_the_key(monkeypatch):
     before = plan("torchattacks:PGD").key
     assert plan("torchattacks:PGD").key == before != plan("torchattacks:PGD,steps=3").key
@@ -205,3 +227,8 @@ def test_an_error_in_a_users_attack_shows_its_file_and_line(data, cards, module,
     Path(f"{module}.py").write_text(f"def attack(model, images, labels, eps):\n{body}")
     with pytest.raises(SpilloverError, match=shown):
         study(data, cards, f"{module}:attack")
+
+
+def test_an_error_in_a_library_shows_its_file_and_line(data, cards):
+    with pytest.raises(SpilloverError, match=r"ssa\.py, line \d+, in transform"):
+        study(data, cards, "torchattack:SSA")

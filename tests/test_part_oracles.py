@@ -136,6 +136,14 @@ def test_bpa_softens_both_corners_of_relu6_and_takes_an_overhanging_pool():
     )
 
 
+def test_bpa_finds_a_relu_that_works_in_place_on_a_view():
+    layers = nn.Linear(8, 8), nn.ReLU(), nn.Flatten(), nn.Linear(192, 4)
+    network, case = nn.Sequential(*layers).double(), pictures(2, 8)
+    expected = attacks.bpa(network, *case, EPS, 2)
+    network[1].inplace = True
+    assert_same_attack(attacks.bpa(network, *case, EPS, 2), expected, network, *case)
+
+
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize(
     ("name", "theirs", "options"),
@@ -386,23 +394,31 @@ def test_bsr_cuts_as_often_and_as_evenly_as_torchattack(monkeypatch):
     assert (seams(ours) - seams(theirs)).abs().max() < 0.08 < seams(theirs)[-1]
 
 
+def resized_and_padded(image, growth, size, down, across):
+    own = torch.tensor(image.shape[2:])
+    whole = (own.double() * growth + 1e-9).long()
+    enlarged = own + (size * (whole - own)).long()
+    (tall, wide), larger = (whole - enlarged).tolist(), TF.resize(image, enlarged.tolist())
+    top, left = int(down * tall), int(across * wide)
+    padded = F.pad(larger, (left, wide - left, top, tall - top))
+    return F.interpolate(padded, image.shape[2:], mode="bilinear")
+
+
+@pytest.mark.parametrize(("chance", "growth"), [(0.49, 1.1), (0.51, 1)])
+def test_dim_resizes_pads_and_resizes_back(chance, growth):
+    image, draws = pictures(1, 64, 96)[0], [0.6, 0.9, 0.3]
+    found = warps.resize_and_pad(image, Loaded(chance, draws), 0.5, 1.1)
+    assert torch.allclose(found, resized_and_padded(image, growth, *draws))
+
+
 @pytest.mark.parametrize("index", range(31))
 def test_each_operation_of_ops_is_torchvisions(index):
-    coarse, move = pictures(1, 3, 4)[0], warps.OPS_MOVES[index]
-    image = F.interpolate(coarse, (80, 120), mode="bilinear")
-    found = warps.moved(image, Loaded([0.5, 0.5, 0.25]), warps.OPS_MOVES, torch.tensor([index]))
-    expected = TF.rotate(image, move.degrees) * move.gain
-    expected = expected.roll((20 * move.roll_y, 60 * move.roll_x), (2, 3))
-    expected = expected.flip(
-        [axis for axis, way in ((2, move.mirror_y), (3, move.mirror_x)) if way < 0]
-    )
-    if move.growth == 1:
-        assert agreement(found, expected) > 0.99
-        return
-    tall, wide = (round(side * (move.growth - 1) / 2) for side in (80, 120))
-    larger = F.interpolate(image, (80 + tall, 120 + wide), mode="bilinear")
-    padded = F.pad(larger, (wide // 2, wide - wide // 2, tall - tall // 4, tall // 4))
-    assert (found - F.interpolate(padded, (80, 120), mode="bilinear")).abs().mean() < 0.004
+    image, move, draws = pictures(1, 40, 60)[0], warps.OPS_MOVES[index], [0.51, 0.52, 0.27]
+    found = warps.moved(image, Loaded(draws, draws), warps.OPS_MOVES, torch.tensor([index]))
+    expected = resized_and_padded(TF.rotate(image, move.degrees), move.growth, *draws) * move.gain
+    expected = expected.roll((10 * move.roll_y, 31 * move.roll_x), (2, 3))
+    mirrored = [axis for axis, way in ((2, move.mirror_y), (3, move.mirror_x)) if way < 0]
+    assert agreement(found, expected.flip(mirrored)) > 0.99
 
 
 def test_ops_takes_the_plain_gradient_and_chains_two_to_four_operations(monkeypatch):

@@ -8,6 +8,7 @@ import pytest
 import torch
 import toys
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 import spillover
 from spillover import SpilloverError, attacks
@@ -40,7 +41,7 @@ class Hybrid(nn.Module):
 def quick(name, **options):
     """The attack, and arguments that make it cheap."""
     attack = attacks.combine(name) if "+" in name else BUILT_IN[name]
-    cheap = FEW | {"steps": 3, "pool": toys.tensors(4), "chance": 0.7}
+    cheap = FEW | {"steps": 3, "pool": toys.tensors(4), "chance": 0.7, "growth": 1.3}
     return attack, {key: cheap[key] for key in cheap.keys() & defaults_of(attack)} | options
 
 
@@ -142,6 +143,24 @@ def test_every_member_of_an_ensemble_is_changed(name):
     assert torch.allclose(alone, together, atol=1e-4)
 
 
+@pytest.mark.parametrize("name", ["sgm+bpa+pna+tgr+ilpd", "patchout+bfa", "cfm"])
+def test_no_step_reads_a_value_back_from_the_device(name):
+    class Reads(TorchFunctionMode):
+        count = 0
+
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            reading = {"item", "tolist", "nonzero", "cpu", "__bool__", "__float__", "__int__"}
+            self.count += getattr(func, "__name__", "") in reading
+            return func(*args, **(kwargs or {}))
+
+    counts = []
+    for steps in (2, 4):
+        with Reads() as reads:
+            run(name, Hybrid(), *toys.tensors(2), steps=steps)
+        counts.append(reads.count)
+    assert counts[0] == counts[1] > 0
+
+
 def test_one_member_with_attention_is_enough():
     mixed, case = spillover.load_model([toys.matcher(), Hybrid()], precision="fp32"), toys.tensors()
     assert not torch.equal(attacks.pna(mixed, *case, EPS), attacks.mi_fgsm(mixed, *case, EPS))
@@ -151,10 +170,10 @@ def test_each_view_of_a_combination_and_each_step_draws_its_own_warp():
     model, seen = toys.matcher(), []
     model.register_forward_pre_hook(lambda layer, inputs: seen.append(inputs[0].detach()))
     white = torch.ones(1, 3, toys.SIZE, toys.SIZE)
-    attacks.combine("dim+sim")(model, white, torch.tensor([0]), 1e-6, 2, probability=1, growth=2)
+    attacks.combine("dim+sim")(model, white, torch.tensor([0]), 1e-6, 2, probability=1, growth=4)
     shapes = torch.cat(seen[-2:])
-    covered = (shapes / shapes.amax((1, 2, 3), keepdim=True)).mean((1, 2, 3))
-    assert len(covered.round(decimals=4).unique()) == 10
+    outlines = shapes / shapes.amax((1, 2, 3), keepdim=True)
+    assert len(outlines.round(decimals=3).unique(dim=0)) == 10
 
 
 def test_a_combination_is_its_parts_on_the_iteration():

@@ -1,6 +1,6 @@
 """Changes to the surrogate's backward pass. They hook one pass's graph and edit no layer."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -21,6 +21,7 @@ from spillover.models.classifier import Classifier
 # Hooks a model's graph, given the network's input. It says whether it found anything to change.
 Reroute = Callable[[Classifier, Graph, Tensor], bool]
 Gradients = Sequence[Any]
+RECTIFIED = "spillover.rectified"
 # A fused kernel has no softmax of its own to hook.
 UNFUSED = partial(sdpa_kernel, SDPBackend.MATH)
 
@@ -82,11 +83,7 @@ def sgm(*, decay: float = 0.2) -> Part:
 
 
 class _Rectifiers(TorchFunctionMode):
-    """Keeps what enters each ReLU and ReLU6, which autograd forgets."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.seen: dict[Node | None, tuple[Tensor, float | None]] = {}
+    """Notes in the graph what enters each ReLU and ReLU6, which autograd forgets."""
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -97,21 +94,25 @@ class _Rectifiers(TorchFunctionMode):
         tracked = args and getattr(args[0], "requires_grad", False) and torch.is_grad_enabled()
         if not ((kind == "relu" or is_capped) and tracked):
             return func(*args, **options)
-        before = args[0].clone()
-        after = F.relu6(before) if is_capped else before.relu()
-        self.seen[after.grad_fn] = before.detach(), 6 if is_capped else None
-        return args[0].copy_(after) if name != kind or options.get("inplace") else after
+        before, cap = args[0].clone(), 6 if is_capped else None
+        if args[0]._is_view() and (name != kind or options.get("inplace")):
+            # In place on a view, autograd would fold the ReLU into a copy.
+            result = args[0].copy_(after := before.clamp(0, cap))
+        else:
+            result = after = func(*args, **options)
+        after.grad_fn.metadata[RECTIFIED] = before.detach(), cap
+        return result
 
 
 @combinable(source="Wang et al., 2023", seeded=False)
 def bpa(*, temperature: float = 10.0) -> Part:
     """Late ReLUs take SiLU's derivative, and the first max-pool takes a softmax's."""
     within(1e-3, 1e3, temperature=temperature)
-    rectifiers = _Rectifiers()
 
     def soften(model: Classifier, graph: Graph, ready: Tensor) -> bool:
-        seen, rectifiers.seen = rectifiers.seen, {}
-        shapes = {node: seen[node][0].shape for node in graph.inputs if node in seen}
+        nodes: Iterable[Any] = graph.inputs
+        seen = {node: node.metadata.pop(RECTIFIED) for node in nodes if RECTIFIED in node.metadata}
+        shapes = {node: before.shape for node, (before, _) in seen.items()}
         for node in _late(graph, shapes):
             _replace_derivative(node, partial(_through_silu, *seen[node]))
         pools: list[Any] = graph.named("MaxPool2D")
@@ -125,7 +126,7 @@ def bpa(*, temperature: float = 10.0) -> Part:
             _replace_derivative(pool, through)
         return bool(shapes or pools)
 
-    return rerouting(soften, "bpa changes ReLUs and max-pooling", lambda: rectifiers)
+    return rerouting(soften, "bpa changes ReLUs and max-pooling", _Rectifiers)
 
 
 def _late(graph: Graph, shapes: dict[Node, torch.Size]) -> list[Node]:

@@ -18,7 +18,7 @@ from spillover.threat import Norm
 Pool = tuple[Tensor, Tensor]
 Build = Callable[..., Part | Sequence[Part]]
 # These belong to the whole attack. A recipe that names one is given it.
-SHARED = ("steps", "momentum", "pool")
+SHARED = ("steps", "momentum", "pool", "norm", "targeted")
 LEADING = {"model": nn.Module, "images": Tensor, "labels": Tensor, "eps": Budget}
 
 

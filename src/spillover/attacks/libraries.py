@@ -9,7 +9,10 @@ from importlib import metadata
 from inspect import Parameter
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.autograd.graph import register_multi_grad_hook
+from torch.overrides import TorchFunctionMode
 
 from spillover.attacks.inputs import Budget, checked
 from spillover.attacks.iteration import check_reach
@@ -38,7 +41,7 @@ def adapted(attack: type, library: str) -> Callable[..., Tensor]:
     budget = next((key for key in BUDGETS if key in theirs), None)
     if budget is None or "model" not in theirs:
         lacking = "keeps to no budget" if budget is None else "takes no model"
-        raise SpilloverError(f"{library}'s {name} {lacking}, so a study cannot compare it.")
+        raise SpilloverError(f"{library}:{name} {lacking}, so a study cannot compare it.")
     # Neither library states a class's norm, except in its name.
     own_norm = "l2" if name.endswith("L2") else "linf"
 
@@ -48,9 +51,7 @@ def adapted(attack: type, library: str) -> Callable[..., Tensor]:
     ) -> Tensor:  # fmt: skip
         threat = Threat.of(eps, norm)
         if "norm" not in theirs and norm != own_norm:
-            raise SpilloverError(
-                f"{library}'s {name} works in {own_norm}, and the budget is in {norm}."
-            )
+            raise SpilloverError(f"{name} works in {own_norm}, and the budget is in {norm}.")
         model, images, labels = checked(model, images, labels)
         if not threat.eps:
             return images.clone()
@@ -86,15 +87,50 @@ def _as_number(value: Any) -> Any:
     return parse_number(value) if is_fraction else value
 
 
-class _Exposed(nn.Module):
-    """The whole model, with the network's layers under the names that torchattack looks for."""
+class Surrogate(nn.Module):
+    """A copy of the model, with the network's layers under the names that torchattack looks for.
+
+    It is a copy because that library's attacks hook and replace layers for good.
+    """
 
     def __init__(self, model: Classifier) -> None:
         super().__init__()
-        self._modules, self._call = model.network._modules, model.__call__
+        spare = copy.deepcopy(model)
+        # Some attacks differentiate features of an input that needs no gradient.
+        for weights in spare.parameters():
+            weights.requires_grad_(weights.is_floating_point())
+        # Hooks on attention never fire under a fused kernel.
+        for layer in spare.modules():
+            if getattr(layer, "fused_attn", False):
+                vars(layer)["fused_attn"] = False
+        self._modules = spare.network._modules
+        self._logits, self._count_queries = spare.plain, model.count_queries
+        self._count_passes = model.count_passes
 
-    def forward(self, images: Tensor) -> Any:
-        return self._call(images)
+    def forward(self, images: Tensor) -> Tensor:
+        """A backward pass counts if it leaves the logits or reaches the input."""
+        count, logits = len(images), self._logits(images := images.view_as(images))
+        unspent = [count]
+
+        def spend(gradient: Any) -> None:
+            self._count_passes(count)
+            self._count_queries(-unspent.pop() if unspent else 0)
+
+        self._count_queries(count)
+        if ends := [end for end in (images, logits) if end.requires_grad]:
+            register_multi_grad_hook(ends, spend, mode="any")
+        return logits
+
+
+class _OnOneDevice(TorchFunctionMode):
+    """torchattack's L2T sends tensors to CUDA wherever the model is."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0].to(self._device) if func is Tensor.cuda else func(*args, **kwargs or {})
 
 
 @contextmanager
@@ -102,16 +138,10 @@ def _torchattack(
     attack: type, model: Classifier, targeted: bool, arguments: dict[str, Any]
 ) -> Iterator[Callable[[Tensor, Tensor], Tensor]]:
     if targeted and not _reads(attack, "targeted"):
-        raise SpilloverError(f"torchattack's {attack.__name__} has no targeted mode.")
-    # A copy, because its attacks hook and replace layers for good.
-    spare = copy.deepcopy(model).requires_grad_(False)
-    spare.passes = spare.queries = 0
-    for layer in spare.modules():
-        # Its hooks on attention never fire under a fused kernel.
-        if getattr(layer, "fused_attn", False):
-            vars(layer)["fused_attn"] = False
-    yield attack(model=_Exposed(spare), **arguments, **({"targeted": True} if targeted else {}))
-    model.passes, model.queries = model.passes + spare.passes, model.queries + spare.queries
+        raise SpilloverError(f"{attack.__name__} has no targeted mode.")
+    made = attack(model=Surrogate(model), **arguments, **({"targeted": True} if targeted else {}))
+    with _OnOneDevice(model.device):
+        yield made
 
 
 def _reads(attack: type, attribute: str) -> bool:
@@ -127,7 +157,7 @@ def _torchattacks(
 ) -> Iterator[Callable[[Tensor, Tensor], Tensor]]:
     made = attack(model=model, **arguments)
     if targeted and "targeted" not in made.supported_mode:
-        raise SpilloverError(f"torchattacks' {attack.__name__} has no targeted mode.")
+        raise SpilloverError(f"{attack.__name__} has no targeted mode.")
     if targeted:
         made.set_mode_targeted_by_label(quiet=True)
     with evaluating(model.network):
