@@ -115,6 +115,15 @@ def test_timms_resnet_is_changed_as_torchvisions_is():
     assert agreement(*(attack(net, images, labels, EPS, 2) for net in (ours, theirs))) > 0.9999
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit", "ignore::torch.jit.TracerWarning")
+def test_sgm_changes_every_pass_of_a_traced_network():
+    network, (images, labels) = vit(), pictures()
+    network.blocks = network.blocks[:2]
+    traced = torch.jit.trace(network, images)
+    ours, theirs = (attacks.sgm(each, images, labels, EPS, 6) for each in (traced, network))
+    assert_same_attack(ours, theirs, network, images, labels, 6)
+
+
 def test_bpa_softens_both_corners_of_relu6_and_takes_an_overhanging_pool():
     network = nn.Sequential(
         nn.Conv2d(3, 4, 1), nn.MaxPool2d(3, 2, ceil_mode=True), nn.ReLU6(True), nn.Flatten(),

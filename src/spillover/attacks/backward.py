@@ -42,7 +42,8 @@ def rerouting(
             if found == {False}:
                 raise SpilloverError(f"{refusal}, and {model.info.name} has none.")
 
-        with mode(), ExitStack() as hooks:
+        # After a few passes, TorchScript would fuse operations out of the graph.
+        with mode(), torch.jit.optimized_execution(False), ExitStack() as hooks:
             for member in dict.fromkeys(model.members):
                 hooks.enter_context(after_each_pass(member, partial(read, member)))
             hooks.enter_context(model.register_forward_hook(refuse))

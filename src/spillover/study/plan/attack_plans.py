@@ -63,9 +63,8 @@ class AttackPlan:
 def _found(attack: Attack) -> Found:
     """A built-in, a user's function, another library's class, or parts of the first two kinds."""
     recipes = set(getattr(attack.function, "recipes", ()))
-    if recipes and recipes <= {
-        r for known in BUILT_IN.values() for r in getattr(known, "recipes", ())
-    }:
+    built_in = {recipe for known in BUILT_IN.values() for recipe in getattr(known, "recipes", ())}
+    if recipes and recipes <= built_in:
         return Found(attack.function.__name__.replace("_", "-"), attack.function, None)
     if attack.function is None and "+" in attack.name:
         names = [name.strip() for name in attack.name.split("+")]
