@@ -32,7 +32,8 @@ def settle_order(orders: dict[str, Indices], predictions: Indices | None, origin
     raise SpilloverError(
         f"The classes of {origin} sort differently as text (1, 10, 2; B, a), as numbers, or "
         "without case, and there is too little evidence for any one order. Say which the model "
-        "uses with --class-order text|numeric|caseless, or name its outputs in a model card."
+        "uses with --class-order text|numeric|caseless, or name its outputs in its card "
+        "(`spillover card`)."
     )
 
 

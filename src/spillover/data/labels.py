@@ -48,7 +48,8 @@ def readings(listing: Listing, space: LabelSpace) -> dict[str, Indices]:
         raise SpilloverError(
             f"{listing.origin} has {len(listing.classes)} classes ({some(listing.classes, 3)}) "
             f"and the model has {space.outputs} outputs, so which is which cannot be known. Name "
-            "the outputs with `classes` in a model card, or give class numbers in a CSV."
+            "the outputs with `classes` in its card (`spillover card`), or give class numbers in a "
+            "CSV."
         )
     if listing.numbered:
         return {"given": listing.labels}
@@ -120,5 +121,5 @@ def _by_name(listing: Listing, space: LabelSpace) -> Indices | None:
     raise SpilloverError(
         f"{listing.origin} has classes that match no single class of the model: {some(unknown)}."
         f"{nearest(unknown[0], space.classes)} The model's are {some(space.classes)}. "
-        "Rename them, or set `classes` in a model card."
+        "Rename them, or set `classes` in its card (`spillover card`)."
     )

@@ -283,7 +283,7 @@ class Ensemble(Classifier):
         first = members[0].info
         shared: dict[str, Any] = {
             fact: getattr(first, fact)
-            for fact in ("family", "kind", "training")
+            for fact in ("family", "kind", "training", "resize")
             if all(getattr(member.info, fact) == getattr(first, fact) for member in members)
         }
         info = ModelInfo("+".join(member.info.name for member in members), classes=first.classes)

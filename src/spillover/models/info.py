@@ -37,6 +37,10 @@ class ModelInfo:
     """What its card states, if it has one."""
     source: str | None = None
     """The whole name of public weights."""
+    resize: str = "crop"
+    """How its own pipeline brings a photograph to its size."""
+    notes: list[str] = field(default_factory=list)
+    """What its loader chose, for the reader of a report."""
 
     key: str = ""
     """Covers everything that decides its outputs."""
@@ -56,7 +60,7 @@ class ModelInfo:
     tunings: list[dict[str, Any]] = field(default_factory=list, repr=False)
 
     def stored(self) -> dict[str, Any]:
-        left_out = {"classes", "code", "seen", "card", "key"}
+        left_out = {"classes", "code", "seen", "card", "key", "resize", "notes"}
         return {f.name: getattr(self, f.name) for f in fields(self) if f.name not in left_out}
 
     def is_same_function(self, other: "ModelInfo") -> bool:
