@@ -44,4 +44,6 @@ def test_the_tables_give_the_real_defaults_and_costs():
         defaults = defaults_of(BUILT_IN[name])
         stated = {key: float(value) for key, value in re.findall(r"(\w+)=([\d.]+)", parameters)}
         assert stated.items() <= defaults.items()
-        assert BUILT_IN[name].declaration.passes_with(defaults) == int(passes.replace(",", "") or 10)
+        assert BUILT_IN[name].declaration.passes_with(defaults) == int(
+            passes.replace(",", "") or 10
+        )

@@ -116,7 +116,7 @@ def test_timms_resnet_is_changed_as_torchvisions_is():
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit", "ignore::torch.jit.TracerWarning")
-def test_sgm_changes_every_pass_of_a_traced_network():
+def test_sgm_works_on_a_traced_network():
     network, (images, labels) = vit(), pictures()
     network.blocks = network.blocks[:2]
     traced = torch.jit.trace(network, images)

@@ -1,11 +1,12 @@
 """Where in someone else's code an exception arose."""
 
-import sysconfig
 import traceback
 from pathlib import Path
 
-OURS = Path(__file__).parent
-INSTALLED = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
+from spillover.reads import is_installed
+
+# Frames in these only pass an error on.
+MESSENGERS = {"torch", "importlib", "contextlib.py"}
 
 
 def place_of(error: BaseException) -> str:
@@ -13,16 +14,11 @@ def place_of(error: BaseException) -> str:
     frames = [
         (path, frame)
         for frame in traceback.extract_tb(error.__traceback__)
-        if not (path := Path(frame.filename)).is_relative_to(OURS)
+        if not (path := Path(frame.filename)).is_relative_to(Path(__file__).parent)
         and not frame.filename.startswith("<frozen")
     ]
-    own = [frame for path, frame in frames if not any(map(path.is_relative_to, INSTALLED))]
-    foreign = [
-        frame
-        for path, frame in frames
-        if not {"torch", "importlib", "contextlib.py"} & set(path.parts)
-    ]
-    if not (found := own or foreign):
+    own = [frame for path, frame in frames if not is_installed(path)]
+    if not (found := own or [frame for path, frame in frames if not MESSENGERS & set(path.parts)]):
         return ""
     last = found[-1]
     return f"\n  {last.filename}, line {last.lineno}, in {last.name}\n    {last.line}".rstrip()

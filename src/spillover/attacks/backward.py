@@ -42,8 +42,9 @@ def rerouting(
             if found == {False}:
                 raise SpilloverError(f"{refusal}, and {model.info.name} has none.")
 
-        # After a few passes, TorchScript would fuse operations out of the graph.
-        with mode(), torch.jit.optimized_execution(False), ExitStack() as hooks:
+        # After a few passes, TorchScript may fuse operations out of the graph.
+        as_written = torch.jit.optimized_execution(False)  # type: ignore[attr-defined]
+        with mode(), as_written, ExitStack() as hooks:
             for member in dict.fromkeys(model.members):
                 hooks.enter_context(after_each_pass(member, partial(read, member)))
             hooks.enter_context(model.register_forward_hook(refuse))

@@ -34,6 +34,8 @@ class Layer(NamedTuple):
 
 def layers_of(model: Classifier, shape: Shape) -> list[list[Layer]]:
     """For each member, the layers that run once and give a row for each image, as they finish."""
+    # A model's first call probes it, and those passes must not be seen here.
+    model.nature(shape)
     names = {module: name for name, module in model.network.named_modules()}
     return [_probed(member, names, shape) for member in dict.fromkeys(model.members)]
 
