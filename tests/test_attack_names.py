@@ -232,3 +232,26 @@ def test_an_error_in_a_users_attack_shows_its_file_and_line(data, cards, module,
 def test_an_error_in_a_library_shows_its_file_and_line(data, cards):
     with pytest.raises(SpilloverError, match=r"ssa\.py, line \d+, in transform"):
         study(data, cards, "torchattack:SSA")
+
+
+def test_one_flag_gives_every_attack_the_same_passes(data, cards, cli):
+    names = ["mi-fgsm", "bsr", "mig", "vmi-fgsm", "sim+dim", "pgn,steps=2", "fgsm"]
+    command = ["transfer", "--data", data, "--surrogate", cards[0], "--target", cards[1]]
+    command += ["--limit", 2, "--passes", 40, "--out", "run"]
+    assert cli(*command, *(word for name in names for word in ("--attack", name))).status == 0
+    results = spillover.Results("run")
+    assert results.table.passes[2:].tolist() == [40, 40, 40, 37, 40, 40, 1]
+    assert results.summary.record.attacks["bsr"].items() >= {"steps": 10, "copies": 4}.items()
+    again = spillover.Study.from_file("run/study.toml").run("run")
+    assert again.table.equals(results.table)
+    assert "takes 400 passes" in cli(*command, "--attack", "mig,steps=20,path_points=20").err
+
+
+def test_each_attack_seed_crafts_the_same_images_anew(data, cards):
+    results = spillover.transfer(
+        data, surrogates=cards[0], targets=cards[1], attacks=["dim", "fgsm"], attack_seeds=[1, 2],
+        limit=4, out="run",
+    )  # fmt: skip
+    crafted = results.table[results.table.role == "transfer"]
+    assert [results.summary.record.attacks[a].get("seed") for a in crafted.attack] == [1, 2, None]
+    assert crafted.rms.nunique() == 3 and set(crafted.n) == {4}

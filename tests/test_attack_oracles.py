@@ -11,7 +11,7 @@ from captum.attr import IntegratedGradients
 
 import spillover
 from spillover import attacks
-from spillover.attacks import warps
+from spillover.attacks import blocks
 from spillover.engine.dice import Dice
 
 EPS = 8 / 255
@@ -135,8 +135,7 @@ def test_random_attacks_raise_the_loss_as_far_as_their_peers(ours, theirs):
 
 def test_bsr_without_rotation_only_moves_pixels():
     images = torch.arange(2 * 20 * 24.0).view(2, 1, 20, 24) / 1000
-    warp = warps.shuffle_and_rotate(Dice(images, 0), views=1, blocks=3, degrees=0)
-    moved = warp(images, torch.arange(2), torch.zeros(2, dtype=torch.long))
+    moved = blocks.shuffle_and_rotate(images, Dice(images, 0), blocks=3, degrees=0)
     assert not torch.allclose(moved, images, atol=1e-4)
     assert torch.allclose(moved.flatten(1).sort().values, images.flatten(1), atol=1e-4)
 

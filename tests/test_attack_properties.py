@@ -19,9 +19,16 @@ from spillover.data.pixels import decode, encode
 from spillover.engine.passes import Tuning
 from spillover.threat import Threat
 
-NAMES = sorted(BUILT_IN.keys() - {"autoattack", "cascade", "apgd", "square"})
-RESAMPLING = {"dim", "tim", "bsr", "mig-warp"}
-CHEAPER = {"vmi-fgsm": {"neighbours": 2}, "bsr": {"copies": 2}, "mig": {"path_points": 3}}
+# These refuse a linear model, or change what is best on one. test_parts.py covers them.
+UNLIKE = {"sgm", "bpa", "pna", "tgr", "ilpd", "bfa", "logit", "cfm", "patchout"}
+NAMES = sorted(BUILT_IN.keys() - {"autoattack", "cascade", "apgd", "square"} - UNLIKE)
+RESAMPLING = {"dim", "tim", "bsr", "mig-warp", "sia", "ops", "mumodig"}
+CHEAPER = {
+    "mig": {"path_points": 3},
+    "ops": {"samples": 3},
+    **{name: {"neighbours": 2} for name in ("vmi-fgsm", "pgn", "mef")},
+    **{name: {"copies": 2} for name in ("bsr", "sia", "ssa")},
+}
 
 
 def attack(name, model, images, labels, eps, **options):
@@ -226,7 +233,7 @@ def test_no_step_reads_a_value_back_from_the_device(name):
     counts = []
     for steps in (2, 5):
         with Reads() as reads:
-            options = {} if name == "fgsm" else {"steps": steps}
+            options = {} if name == "fgsm" else {"steps": steps} | CHEAPER.get(name, {})
             BUILT_IN[name](toys.smooth_net(), *toys.tensors(2), 0.03, **options)
         counts.append(reads.count)
     assert counts[0] == counts[1] > 0

@@ -196,6 +196,10 @@ def transfer(
         list[str] | None, Option(metavar="PATH", help="A set crafted elsewhere. Repeats.")
     ] = None,
     lossy: Annotated[bool, Option("--lossy", help="JPEG examples may pass their budget.")] = False,
+    passes: Annotated[int | None, Option(help="Give every attack this many an image.")] = None,
+    attack_seed: Annotated[
+        list[int] | None, Option(help="Run each random attack once for each. Repeats.")
+    ] = None,
     targeted: Annotated[
         bool, Option("--targeted", help="The examples aim at the target column of --data.")
     ] = False,
@@ -219,7 +223,9 @@ def transfer(
 
     The default is mig-fast at 16/255.
     """
-    keywords = _keywords(locals(), surrogate="surrogates", target="targets")
+    keywords = _keywords(
+        locals(), surrogate="surrogates", target="targets", attack_seed="attack_seeds"
+    )
     facts = {fact: keywords.pop(fact, False) for fact in ("lossy", "targeted")}
     if examples:
         keywords["examples"] = [{"path": path} | facts for path in examples]
@@ -469,6 +475,17 @@ def models() -> None:
 
     shown = catalogue().astype(object).map(lambda value: show(value, 2))
     print_table(shown, caption="Any timm name works too, and transformers:OWNER/MODEL.")
+
+
+@app.command(cls=_Command)
+def attacks() -> None:
+    """List each attack and part, with its kind, its passes and its source."""
+    from spillover.attacks.catalogue import catalogue
+    from spillover.report.formats import show
+    from spillover.report.terminal import print_table
+
+    shown = catalogue().drop(columns="summary").astype(object).map(lambda value: show(value, 0))
+    print_table(shown, caption="Parts combine, as in dim+tim+sgm. Passes are for each image.")
 
 
 def main() -> None:

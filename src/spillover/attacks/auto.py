@@ -11,7 +11,7 @@ from spillover.threat import Norm, Threat
 TARGETED_LOSS_NEEDS = 4
 
 
-@declare(lambda a: 1000)
+@declare(lambda a: 1000, source="Croce and Hein, 2020")
 def autoattack(
     model: nn.Module,
     images: Tensor,
@@ -21,7 +21,7 @@ def autoattack(
     norm: Norm = "linf",
     seed: int = 0,
 ) -> Tensor:
-    """The standard suite (Croce and Hein, 2020), for white-box tables.
+    """The standard suite, for white-box tables.
 
     It returns the clean image where it fails, and draws its random numbers per batch.
     """

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spillover.attacks.warps import pick
+from spillover.attacks.warps import pick, sampled
 from spillover.engine.dice import Dice
 from spillover.errors import SpilloverError
 
@@ -27,7 +27,7 @@ def shuffle_and_rotate(images: Tensor, dice: Dice, blocks: int, degrees: float) 
     other_y, other_x, other_cover = (each.mT for each in upright)
     grid = torch.stack([x.where(in_rows, other_x), y.where(in_rows, other_y)], -1)
     cover = cover.where(in_rows, other_cover)[:, None]
-    return F.grid_sample(images, grid, align_corners=False) * cover
+    return sampled(images, grid) * cover
 
 
 def _strips(

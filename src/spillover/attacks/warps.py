@@ -13,9 +13,16 @@ from spillover.attacks.norms import per_image
 from spillover.engine.dice import Dice
 
 
+def sampled(images: Tensor, grid: Tensor) -> Tensor:
+    if images.is_mps and images.requires_grad:
+        # Older releases of torch have no backward pass for it there.
+        return sampled(images.cpu(), grid.cpu()).to(images.device)
+    return F.grid_sample(images, grid, align_corners=False)
+
+
 def _resample(images: Tensor, matrices: Tensor) -> Tensor:
     grid = F.affine_grid(matrices, list(images.shape), align_corners=False)
-    return F.grid_sample(images, grid, align_corners=False)
+    return sampled(images, grid)
 
 
 def affine(dice: Dice, views: int, strength: float) -> ViewFunction:
@@ -116,7 +123,7 @@ def moved(images: Tensor, dice: Dice, moves: tuple[Move, ...], chosen: Tensor) -
         pixel, roll = (along + 1) * length / 2, (share * length).floor()[:, None, None]
         pixel = (pixel.floor() + 0.5).where(snaps, pixel)
         axes.append(((pixel - roll) % length).where(roll > 0, pixel) * 2 / length - 1)
-    resampled = F.grid_sample(images, torch.stack(axes, -1), align_corners=False)
+    resampled = sampled(images, torch.stack(axes, -1))
     return _padded(resampled, dice, move["growth"]) * per_image(move["gain"])
 
 

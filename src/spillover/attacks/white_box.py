@@ -179,7 +179,7 @@ def _alone(
     return torch.cat(crafted)
 
 
-@declare(lambda a: a.steps * (1 + a.rivals))
+@declare(lambda a: a.steps * (1 + a.rivals), source="Croce and Hein, 2020")
 def apgd(
     model: nn.Module,
     images: Tensor,
@@ -202,7 +202,7 @@ def apgd(
     return _alone(stage, steps, model, images, labels, Threat.of(eps, norm), seed)
 
 
-@declare(lambda a: 0, needs_gradient=False)
+@declare(lambda a: 0, needs_gradient=False, source="Andriushchenko et al., 2020")
 def square(
     model: nn.Module,
     images: Tensor,

@@ -59,6 +59,16 @@ class Dice:
         self._position = random.Random(self._position).getrandbits(32)
         return chosen
 
+    def of_views(self, rows: Tensor, numbers: Tensor) -> "Dice":
+        """Dice for each numbered view of an image. View 0 draws what the image would."""
+        chosen = self.of(rows)
+        chosen._keys = chosen._image_keys() ^ _scrambled(numbers.int()[:, None])
+        return chosen
+
+    def catch_up(self, other: "Dice") -> None:
+        """Skip the numbers that a copy has drawn."""
+        self._position = max(self._position, other._position)
+
 
 def _scrambled(words: Tensor) -> Tensor:
     """MurmurHash3's finaliser, in place. torch shifts signed words, so the sign is masked off."""

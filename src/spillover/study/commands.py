@@ -44,6 +44,8 @@ def transfer(
     targets: Several[Model],
     out: Folder | None = None,
     examples: Several[Folder | dict[str, Any]] | None = None,
+    passes: int | None = None,
+    attack_seeds: Sequence[int] | None = None,
     attacks: Several[Named] | None = None,
     eps: Several[Budget] | None = None,
     norm: Norm | None = None,
@@ -59,12 +61,14 @@ def transfer(
 ) -> Results:
     """Craft on each surrogate, or take `examples` crafted elsewhere, and score on each target.
 
-    The default is mig-fast at 16/255. Without `out`, nothing outlasts this process.
+    The default is mig-fast at 16/255. `passes` gives every attack the same cost.
+    Without `out`, nothing outlasts this process.
 
     >>> transfer("CIFAR10", surrogates="cifar10/*-small-*", targets=network, limit=100).matrix()
     """
     given = stated(locals(), STUDY_KEYS)
-    return _run(given, "transfer", "surrogates", "targets", "examples", "attacks", "eps")
+    keys = "surrogates", "targets", "examples", "attacks", "eps", "passes", "attack_seeds"
+    return _run(given, "transfer", *keys)
 
 
 def robustness(

@@ -15,7 +15,8 @@ from spillover.errors import SpilloverError
 from spillover.files import key_of
 from spillover.named import Found, arguments_for, described
 from spillover.store.record import CLEAN, NOISE, WORST
-from spillover.study.plan.config import Attack
+from spillover.study.plan.config import Attack, Robustness, Transfer
+from spillover.study.plan.equal_cost import within_passes
 from spillover.threat import Norm
 
 # Raise it with a change to what every attack returns. For one attack, declare a version.
@@ -104,13 +105,30 @@ class AttackPlanner:
             self._found[identity] = found._replace(source=ranks.on_first(lambda: found.source))
         return self._found[identity]
 
-    def plan(self, attack: Attack) -> AttackPlan:
+    def plans(self, table: Transfer | Robustness) -> list[AttackPlan]:
+        """An attack that draws random numbers runs once for each of the table's seeds."""
+        if isinstance(table, Robustness):
+            return [self.plan(attack) for attack in table.attacks]
+        plans = []
+        for attack in table.attacks:
+            draws = (
+                "seed" in defaults_of(self._find(attack).function) and "seed" not in attack.given
+            )
+            for seed in table.attack_seeds if draws and table.attack_seeds else [None]:
+                label = attack.label and attack.label + f"(seed={seed})" * (seed is not None)
+                stated = {"label": label} | ({} if seed is None else {"seed": seed})
+                plans.append(self.plan(attack.model_copy(update=stated), table.passes))
+        return list(dict.fromkeys(plans))
+
+    def plan(self, attack: Attack, passes: int | None = None) -> AttackPlan:
         found, given = self._find(attack), attack.given
         norm = inspect.signature(found.function).parameters.get("norm")
         if "norm" in given and (not found.source or (norm and norm.annotation is Norm)):
             raise SpilloverError("The norm belongs to the budget, not to one attack: use --norm.")
         leading, reserved = ("model", "images", "labels", "eps"), {"pool", "norm"} - set(given)
         arguments = arguments_for(found, leading, given, self._offered, reserved)
+        if passes:
+            arguments = within_passes(found.name, found.function, arguments, given, passes)
         # Parts check their parameters as they state their cost, and no work has begun yet.
         declaration_of(found.function).passes_with(defaults_of(found.function) | arguments)
         key, suffix = _key(found, arguments), f"+jpeg{attack.jpeg}" if attack.jpeg else ""

@@ -112,6 +112,9 @@ class Transfer(Settings):
     eps: list[Budget] = Field([TRANSFER_BUDGET], min_length=1, max_length=MOST)
     norm: Norm = "linf"
     limit: Count | None = None
+    passes: Steps | None = None
+    """Gives every attack this many for each image, or as near below as its settings allow."""
+    attack_seeds: list[NonNegativeInt] = Field(default_factory=list, max_length=MOST)
     export: bool = False
     """Also write each set as PNG files."""
 

@@ -134,7 +134,7 @@ class Schedule:
         surrogates = self.roster.names(table.surrogates)
         if not names:
             return
-        attacks = [self.attacks.plan(attack) for attack in table.attacks if surrogates]
+        attacks = self.attacks.plans(table) if surrogates else []
         # The controls pass through whatever the examples do.
         qualities = dict.fromkeys([None, *(attack.jpeg for attack in attacks)])
         everyone = tuple(dict.fromkeys(m for q in qualities for m in self._defended(names, q)))
@@ -155,7 +155,7 @@ class Schedule:
         limit = self.config.images_for(table.limit)
         for model in self._defended(self.roster.names(table.models)):
             self.clean.append((model, limit))
-            for attack in map(self.attacks.plan, table.attacks):
+            for attack in self.attacks.plans(table):
                 if attack.jpeg:
                     raise SpilloverError("For a white-box table behind JPEG, use --defence jpeg.")
                 self.rows += rows_of(

@@ -80,7 +80,7 @@ def resolved_toml(config: StudyConfig, schedule: Schedule) -> str:
     tables = config.model_dump(exclude_none=True, exclude={"data"})
     for kind in ("transfer", "robustness"):
         for table, given in zip(tables[kind], getattr(config, kind), strict=True):
-            plans = map(schedule.attacks.plan, given.attacks)
+            plans = schedule.attacks.plans(given)
             table["attacks"] = [plan.describe() | {"label": plan.label} for plan in plans]
             if not table.get("surrogates", True) and "eps" not in given.model_fields_set:
                 del table["eps"]
