@@ -2,6 +2,8 @@
 
 spillover run cifar10 --data CIFAR10 --out runs/cifar10
 python scripts/ship_zoo.py CIFAR10 runs/cifar10/models/*
+
+Without folders, it measures the shipped models again.
 """
 
 import shutil
@@ -28,15 +30,22 @@ def ship(source: Path, data: str) -> None:
     shutil.copyfile(source / record["seen"], folder.parent / trained_format.SEEN)
     record["seen"] = f"../{trained_format.SEEN}"
     write_json(folder / trained_format.DESCRIPTION, record)
+    measure(name, data)
 
+
+def measure(name: str, data: str) -> None:
+    folder = zoo.SHIPPED_FOLDER / name
+    record = trained_format.read_description(folder)
     with tempfile.TemporaryDirectory() as out:
         table = spillover.robustness(name, data, eps="2/255", out=out).table
-    clean, pgd = table.accuracy.round(2)
-    record["test"] = {"images": int(table.n[0]), "clean": clean, "pgd": pgd, "eps": "2/255"}
+    clean, left = table.accuracy.round(2)
+    record["test"] = {"images": int(table.n[0]), "clean": clean, "cascade": left, "eps": "2/255"}
     write_json(folder / trained_format.DESCRIPTION, record)
-    print(name, record["test"])
+    print(name, record["test"], flush=True)
 
 
 if __name__ == "__main__":
     for path in sys.argv[2:]:
         ship(Path(path), sys.argv[1])
+    for name in () if sys.argv[2:] else zoo.shipped():
+        measure(name, sys.argv[1])

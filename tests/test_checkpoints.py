@@ -178,7 +178,7 @@ def test_whole_modules_are_refused():
 def test_content_and_not_the_suffix_says_what_a_file_is():
     safetensors.torch.save_file(RAW, FILE)
     assert same(loaded(), RAW)
-    with pytest.raises(SpilloverError, match="holds weights alone.*spillover card"):
+    with pytest.raises(SpilloverError, match="needs a model card.*spillover card"):
         spillover.load_model(FILE)
     FILE.write_text("resnet18")
 

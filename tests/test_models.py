@@ -183,11 +183,12 @@ def test_nan_logits_are_no_prediction(data):
         spillover.robustness(model, data, out="run")
 
 
-def test_a_model_that_rounds_its_input_is_refused_not_called_robust(data):
+def test_a_model_that_rounds_its_input_is_not_called_robust(data):
     model = toys.matcher()
     model.register_forward_pre_hook(lambda module, inputs: (inputs[0] * 255).round() / 255)
     with pytest.raises(SpilloverError, match="no usable gradient"):
-        spillover.robustness(model, data, out="run")
+        spillover.robustness(model, data, attacks="pgd", out="run")
+    assert spillover.robustness(model, data, eps=0.2, out="run").table.accuracy[1] == 0
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -308,6 +308,7 @@ def test_a_users_attack_is_counted_checked_and_rerun_when_its_source_changes(
     ],
 )
 def test_a_mistake_exits_with_2_and_a_message(data, cards, cli, arguments, message):
-    result = cli("robustness", cards[0], "--data", data, "--out", "run", *arguments.split())
+    flags = {"--data": data, "--out": "run"} | dict([arguments.split()])
+    result = cli("robustness", cards[0], *(word for pair in flags.items() for word in pair))
     assert result.status == 2 and message in result.err
     assert sorted(path.name for path in data.iterdir()) == list(toys.CLASSES)

@@ -1,6 +1,7 @@
 """The tuned path computes the plain path's function."""
 
 import copy
+from functools import partial
 
 import pytest
 import timm
@@ -183,10 +184,11 @@ def test_a_copy_that_is_slightly_off_never_gives_predictions(monkeypatch):
     assert torch.equal(model.predict(images), network(images).argmax(1))
 
 
-def test_fp32_is_whole_whatever_torch_was_asked(monkeypatch):
+def test_fp32_is_whole_whatever_torch_was_asked(request):
     kinds = torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.mkldnn.matmul
     for kind, lowered in zip(kinds, ("tf32", "tf32", "bf16"), strict=True):
-        monkeypatch.setattr(kind, "fp32_precision", lowered)
+        request.addfinalizer(partial(setattr, kind, "fp32_precision", kind.fp32_precision))
+        kind.fp32_precision = lowered
     with devices.without_tf32(torch.device("cuda")):
         assert [kind.fp32_precision for kind in kinds] == ["ieee", "ieee", "bf16"]
     network, seen = toys.matcher(), set()

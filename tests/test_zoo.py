@@ -74,7 +74,7 @@ def test_a_shipped_model_has_its_stated_accuracy(shared):
     results = spillover.robustness(name, shared / "data/cifar10", eps="2/255", limit=400, out="run")
     stated = spillover.load_model(name).info.trained["test"]
     for row, value in zip(
-        results.table.itertuples(), (stated["clean"], stated["pgd"]), strict=True
+        results.table.itertuples(), (stated["clean"], stated["cascade"]), strict=True
     ):
         assert row.accuracy_low < value < row.accuracy_high
 
