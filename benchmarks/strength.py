@@ -28,7 +28,6 @@ STUDIES = {
         [
             (RESNET, "mig-fast", SHORT_MIG, 300),
             (RESNET, "mig-warp", SHORT_MIG, 128),
-            (RESNET, "mig-warp", "bsr", 64),
             (VIT, "mig-fast", SHORT_MIG, 96),
             (VIT, "mig-warp", SHORT_MIG, 96),
         ],
@@ -38,7 +37,6 @@ STUDIES = {
         [
             (SMALL, "mig-fast", "mig", 1000),
             (SMALL, "mig-warp", "mig", 1000),
-            (SMALL, "mig-warp", "bsr", 512),
             (SMALL, "mi-fgsm", "mig", 1000),
         ],
     ),

@@ -22,7 +22,9 @@ PEER_IMAGES, PEER_BATCH = (2048, 2048) if ON_GPU else (256, 128)
 def own(data: str, precision: str) -> tuple[float, list[float]]:
     run = spillover.robustness
     with tempfile.TemporaryDirectory() as out:
-        took = seconds(lambda: run(MODEL, data, limit=IMAGES, precision=precision, out=out))
+        took = seconds(
+            lambda: run(MODEL, data, attacks="pgd", limit=IMAGES, precision=precision, out=out)
+        )
         return took, spillover.Results(out).table.accuracy.round(2).tolist()
 
 
