@@ -6,6 +6,7 @@ predictions.parquet is written last and names its pictures, so a kill cannot lea
 import hashlib
 import io
 import json
+import tomllib
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
@@ -53,6 +54,9 @@ class Cell:
     """For each stage of the attack: the images that it met, and those that it broke."""
     doubts: list[Doubt] = field(default_factory=list)
     """Why the attack did not trust the model's gradient."""
+    ssim: float | None = None
+    seconds: float | None = None
+    """Of crafting, per image, on the clock of whichever machine crafted each shard."""
 
     @property
     def threat(self) -> Threat | None:
@@ -83,6 +87,8 @@ class Record:
     pictures: dict[str, Array] = field(default_factory=dict)
     digests: list[str] = field(default_factory=list)
     """Of each image's pixels as they were read. Format 1 has none."""
+    trained_here: list[str] = field(default_factory=list)
+    """The models that the study itself trained."""
 
     def correct(self, cell: Cell) -> Array:
         right: Array = cell.predictions == self.labels[cell.images]
@@ -176,6 +182,8 @@ def read_record(folder: RunFolder) -> Record:
     record = Record(**summary)
     if "digests" not in summary:
         _from_format_1(record)
+    if "trained_here" not in summary and "train" in tomllib.loads(record.settings):
+        record.trained_here = [name for name, model in record.models.items() if model.trained]
     if "attributions" not in record.pictures:
         record.explained = []
     return record

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import time
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -25,9 +26,10 @@ from spillover.progress import say
 from spillover.store.record import NOISE
 from spillover.study.plan.attack_plans import AttackPlan
 from spillover.study.plan.schedule import Job, Row, jobs_of
+from spillover.study.run.distortion import distortion
 from spillover.study.run.guarding import guarded
 from spillover.study.run.sample import Sample
-from spillover.study.run.sets import GALLERY_IMAGES, ImageSet, Piece, mean_squares
+from spillover.study.run.sets import GALLERY_IMAGES, ImageSet, Piece
 from spillover.study.run.workspace import Advance, Workspace, complete
 
 POOL_IMAGES = 32
@@ -113,7 +115,13 @@ class Crafting:
     ) -> Iterator[tuple[str, Any]]:
         images = as_floats(upload(to_tensor(clean), model.device) if model else to_tensor(clean))
         labels = torch.from_numpy(self._labels(rows)).to(images.device)
-        for index, outcome in enumerate(self._outcomes(model, images, labels)):
+        doubts = self._survey(model).get("doubts", [])
+        started = time.perf_counter()
+        outcomes = self._outcomes(model, images, labels)
+        # Reading a value waits for the device to finish.
+        outcomes[-1].examples[0, 0, 0, 0].item()
+        seconds = (time.perf_counter() - started) / len(outcomes)
+        for index, outcome in enumerate(outcomes):
             crafted = outcome.examples
             if not self.config.floats:
                 crafted = ball_around(images, self.job.threats[index], self.grey).rounded(crafted)
@@ -123,10 +131,11 @@ class Crafting:
                 "passes": outcome.passes / self.members,
                 "queries": outcome.queries / self.members,
                 "stages": json.dumps(outcome.stages),
-                "doubts": json.dumps(self._survey(model).get("doubts", [])),
+                "doubts": json.dumps(doubts),
+                "seconds": seconds,
             }
             if model and self.job.white_box:
-                own["squares"] = mean_squares(pixels, clean)
+                own |= distortion(pixels, clean)
                 own["predictions"] = model.predict(crafted, True, self.config.seed).cpu().numpy()
                 own["pixels"] = pixels[: GALLERY_IMAGES if rows.start == 0 else 0]
             else:
@@ -205,16 +214,18 @@ class Crafting:
         def load(rows: range) -> list[Pixels]:
             return [read(rows, "pixels")["pixels"]]
 
-        facts = "digest", "passes", "queries", "stages", "doubts", "predictions", "squares"
-        stored = [read(rows, *facts) for rows in self.shards]
+        facts = "digest", "passes", "queries", "stages", "doubts", "predictions", "seconds"
+        distances = "squares", "ssim"
+        stored = [read(rows, *facts, *distances) for rows in self.shards]
 
         def gathered(name: str) -> Any:
             return np.hstack([s[name] for s in stored]) if all(name in s for s in stored) else None
 
-        def each_image(name: str) -> float | None:
+        def each_image(name: str, times: int = self.members) -> float | None:
             counts = gathered(name)
-            return None if counts is None else float(counts.sum() * self.members / self.count)
+            return None if counts is None else float(counts.sum() * times / self.count)
 
+        measured = {name: found for name in distances if (found := gathered(name)) is not None}
         stages: dict[str, list[int]] = {}
         for shard in stored:
             for stage, counts in json.loads(str(shard.get("stages", "{}"))).items():
@@ -234,7 +245,8 @@ class Crafting:
             self._labels(range(self.count)) if job.attack and job.attack.targeted else None,
             row,
             gathered("predictions"),
-            gathered("squares"),
+            measured or None,
             stages,
             json.loads(str(stored[0].get("doubts", "[]"))),
+            each_image("seconds", times=1),
         )

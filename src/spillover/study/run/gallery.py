@@ -13,11 +13,22 @@ GALLERY_SETS = 8
 
 
 def gallery(
-    cells: list[Cell], origins: Mapping[Cell, ImageSet], sample: Sample | None
+    cells: list[Cell], origins: Mapping[Cell, ImageSet], sample: Sample | None, audited: str | None
 ) -> tuple[list[int], dict[str, Pixels]]:
-    """Sets at their largest budget, each with a target that it transfers to if any."""
+    """Sets at their largest budget, each with a target that it transfers to if any.
+
+    In an audit, those that harm the audited model most come first.
+    """
+
+    def rank(cell: Cell) -> tuple[bool, bool, float, int]:
+        is_audited = cell.model == (audited, "")
+        kept = (
+            (cell.predictions == sample.labels[cell.images]).sum() if sample and is_audited else 0
+        )
+        return not is_audited, cell.role != "transfer", -(cell.eps or 0), kept
+
     count, chosen = sample.count(GALLERY_IMAGES) if sample else 0, dict[tuple[str, str], int]()
-    ranked = sorted(enumerate(cells), key=lambda c: (c[1].role != "transfer", -(c[1].eps or 0)))
+    ranked = sorted(enumerate(cells), key=lambda each: rank(each[1]))
     for index, cell in ranked:
         if cell.surrogate and cell in origins and cell.images[:count].tolist() == [*range(count)]:
             chosen.setdefault((cell.surrogate, cell.attack), index)

@@ -17,12 +17,13 @@ from spillover.store.record import CLEAN, Cell, Record, Role
 from spillover.study.plan.schedule import Model
 from spillover.study.plan.study_file import resolved_toml
 from spillover.study.run.bounding import tightened
+from spillover.study.run.distortion import distortion
 from spillover.study.run.gallery import gallery
 from spillover.study.run.notes import notes_on
 from spillover.study.run.preparing import Inputs
 from spillover.study.run.sample import Sample
 from spillover.study.run.scoring import Scores
-from spillover.study.run.sets import ImageSet, Piece, mean_squares
+from spillover.study.run.sets import ImageSet, Piece
 from spillover.study.run.workspace import Workspace
 
 LIBRARIES = ("torch", "torchvision", "timm", "numpy", "pillow")
@@ -39,7 +40,8 @@ def record_of(
     origins = {cell: each for each in sets for cell in _cells(workspace, sample, each, scores)}
     tables = {cell for cell, each in origins.items() if each.predictions is not None}
     cells = tightened(_one_per_place(list(origins)), tables, inputs.labels)
-    shown, images = gallery(cells, origins, sample)
+    audit = _audit(workspace)
+    shown, images = gallery(cells, origins, sample, audit["model"] if audit else None)
     if sample:
         side = sample.size[0] if sample.size[0] == sample.size[1] else None
         config = config.model_copy(update={"size": side, "resize": sample.resize})
@@ -53,11 +55,12 @@ def record_of(
         settings=resolved_toml(config, schedule),
         environment=_environment(workspace),
         notes=inputs.notes + notes_on(workspace, inputs, cells),
-        audit=_audit(workspace),
+        audit=audit,
         explained=[model.name for model in schedule.explained],
         gallery=shown,
         pictures=pictures | images,
         digests=inputs.digests,
+        trained_here=list(schedule.roster.to_train()),
     )
 
 
@@ -66,7 +69,7 @@ def _cells(
 ) -> Iterator[Cell]:
     surrogate, crafted_on = images.surrogate, images.row and images.row.job.model
     name = crafted_on.name if crafted_on else surrogate.name if surrogate else ""
-    rms = _rms(workspace, sample, images) if sample else None
+    rms, ssim = _rms_and_ssim(workspace, sample, images) if sample else (None, None)
 
     def role(target: Model) -> Role:
         if surrogate is None:
@@ -78,24 +81,27 @@ def _cells(
         yield Cell(
             name, target.name, images.attack, images.eps, role(target), images.images,
             scores[images, target], rms, images.passes, images.goals, images.norm, target.defence,
-            images.queries, dict(images.stages), list(images.doubts),
+            images.queries, dict(images.stages), list(images.doubts), ssim, images.seconds,
         )  # fmt: skip
 
 
-def _rms(workspace: Workspace, sample: Sample, images: ImageSet) -> float:
-    """Of the change from the clean images, in levels."""
-
-    def squares(piece: Piece) -> Pixels:
+def _rms_and_ssim(
+    workspace: Workspace, sample: Sample, images: ImageSet
+) -> tuple[float, float | None]:
+    def measured(piece: Piece) -> dict[str, Pixels]:
         folder, name = workspace.folder, key_of(piece.key, sample.key(piece.images))
-        if not folder.has("rms", name):
-            found = mean_squares(piece.load()[0], sample.pixels(piece.images))
-            folder.write("rms", name, {"squares": found})
-        return folder.read("rms", name)["squares"]
+        if not folder.has("distortion", name):
+            found = distortion(piece.load()[0], sample.pixels(piece.images))
+            folder.write("distortion", name, found)
+        return folder.read("distortion", name)
 
     if images.attack == CLEAN:
-        return 0.0
-    known = np.hstack([*map(squares, images.pieces)]) if images.squares is None else images.squares
-    return float(np.sqrt(known.mean(dtype=float)))
+        return 0.0, 1.0
+    parts = [images.distortion] if images.distortion else [*map(measured, images.pieces)]
+    means = {
+        name: float(np.hstack([p[name] for p in parts]).mean(dtype=float)) for name in parts[0]
+    }
+    return float(np.sqrt(means["squares"])), means.get("ssim")
 
 
 def _one_per_place(cells: list[Cell]) -> list[Cell]:

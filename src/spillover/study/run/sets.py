@@ -45,9 +45,11 @@ class ImageSet:
     """What called for it, if it was made here."""
     predictions: Indices | None = None
     """A white-box set is scored as it is made, and keeps only these, and its first images."""
-    squares: Pixels | None = None
+    distortion: Mapping[str, Pixels] | None = None
+    """Of a white-box set, measured before its examples were dropped."""
     stages: Mapping[str, list[int]] = field(default_factory=dict)
     doubts: Sequence[Doubt] = ()
+    seconds: float | None = None
 
     @property
     def images(self) -> Indices:
@@ -65,10 +67,3 @@ def clean_set(sample: Sample, limit: int | None, target: Model) -> ImageSet:
 
 def in_levels(pixels: Pixels) -> Pixels:
     return pixels.astype(np.float32) if pixels.dtype == np.uint8 else pixels * LEVELS
-
-
-def mean_squares(examples: Pixels, clean: Pixels) -> Pixels:
-    """Of each image's change, in levels."""
-    change = in_levels(examples) - clean
-    squares: Pixels = np.square(change, out=change).mean((1, 2, 3))
-    return squares
