@@ -1,6 +1,10 @@
 """The audit's figures against the predictions themselves, and gates that need evidence."""
 
 import json
+import os
+import re
+import shlex
+import subprocess
 import zipfile
 from pathlib import Path
 
@@ -8,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 import toys
+import yaml
 from scipy.stats import binomtest
 from test_cascade import MASKS, Around, short_searches  # noqa: F401
 
@@ -143,6 +148,23 @@ def test_a_release_is_gated_on_being_no_worse_than_the_last(data, cards):
     assert any(measure.startswith("white-box") for measure in failed(worse))
     assert better.comparison.difference.tolist() == pytest.approx(-worse.comparison.difference)
     assert scorecard(new=cards[0], old=toys.matcher(0)).gates[0].passed
+
+
+def test_the_guides_ci_job_reports_each_gate_and_fails_with_one(data, cli):
+    guide = (Path(__file__).parents[1] / "docs/audit.md").read_text(encoding="utf-8")
+    (job,) = yaml.safe_load(re.search(r"```yaml\n(.*?)```", guide, re.S)[1])["jobs"].values()
+    audit, publish = (step for step in job["steps"] if "runs/audit" in step.get("run", ""))
+    program, *arguments = shlex.split(audit["run"])
+    data.rename("images")
+    toys.write_card(Path("model.toml"))
+    assert program == "spillover" and publish["if"] == "always()"
+    assert cli(*arguments).status == 0
+    failed = cli(*arguments, "--min-clean", 99)
+    environment = os.environ | {"GITHUB_STEP_SUMMARY": "step.md"}
+    subprocess.run(publish["run"], shell=True, check=True, env=environment)
+    assert failed.status == 1
+    for text in (failed.out, Path("step.md").read_text(encoding="utf-8")):
+        assert "min-clean fails" in text and "min-white-box passes" in text
 
 
 def test_a_few_images_that_agree_prove_nothing():

@@ -10,7 +10,7 @@ import pandas as pd
 from spillover.analysis.gates import Gate
 from spillover.analysis.intervals import Estimate, around, paired, wilson
 from spillover.analysis.matrices import Analysis
-from spillover.analysis.panel import Panel, Subject, in_all
+from spillover.analysis.panel import SOUND, Panel, Subject, in_all
 from spillover.store.record import Array
 from spillover.threat import Norm, Threat
 
@@ -19,7 +19,7 @@ DIFFERENCE = ["difference", "difference_low", "difference_high"]
 CLEAN, WHITE_BOX, WORST_CASE, PROPENSITY = "clean", "white-box", "worst case", "propensity"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class AuditFigures:
     """Percentages. Each image counts under whichever attack does it the most harm."""
 
@@ -54,7 +54,22 @@ class AuditFigures:
         return None if self.eps is None else Threat(self.norm, self.eps)
 
     @property
+    def robust_threat(self) -> Threat:
+        return Threat("linf", self.robust_eps or 0)
+
+    @property
+    def robustness_ranking(self) -> pd.Series:
+        """White-box accuracy at `robust_eps` of the model and the sound members, highest first."""
+        at_budget = [Threat(self.norm, eps) == self.robust_threat for eps in self.white_box.eps]
+        if not any(at_budget):
+            return pd.Series(dtype=float)
+        sound = self.panel[self.panel.counts_as.isin(SOUND)].set_index("member").white_box.dropna()
+        own = {self.model: self.white_box.accuracy[at_budget].iloc[0]}
+        return pd.Series(sound.to_dict() | own).sort_values(ascending=False, kind="stable")
+
+    @property
     def passed(self) -> bool:
+        """Whether every gate passes. With no gates, it is true."""
         return all(gate.passed for gate in self.gates)
 
 

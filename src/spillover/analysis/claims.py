@@ -194,13 +194,13 @@ def _agreement(analysis: Analysis) -> Finding:
 
 
 def verdicts(analysis: Analysis) -> pd.DataFrame:
-    """Claims 1 to 5 are judged on each matrix. Effects are in points; claim 7's is a cosine."""
+    """Claims 1 to 5 are judged on each untargeted matrix. Effects are points, or in 7 a cosine."""
     rows = []
 
     def add(claim: str, finding: Finding, matrix: Matrix, part: str = "") -> None:
         rows.append([claim, part, *matrix.place, *finding.cells()])
 
-    for matrix in analysis.matrices or [Matrix("", None)]:
+    for matrix in [m for m in analysis.matrices if not m.targeted] or [Matrix("", None)]:
         for claim, training in (("1", "AT"), ("2", "ST")):
             cells = [cell for cell in matrix.pairs if analysis.target(cell).training == training]
             add(claim, twin_advantage(analysis, cells), matrix)

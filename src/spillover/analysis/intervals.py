@@ -75,6 +75,10 @@ class Measure:
         low, high = np.quantile(errors, [0.025, 0.975])
         return Estimate(self.value, self.value + float(low), self.value + float(high))
 
+    def rate(self) -> Estimate:
+        """Of a percentage. Where all images agree the bootstrap has no width, and Wilson's does."""
+        return self.estimate() if self.shares.any() else around(self.value, int(self.counted.sum()))
+
 
 def mean_of(measures: Iterable[Measure]) -> Measure:
     iterator = iter(measures)

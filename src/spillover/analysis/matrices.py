@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -12,6 +12,19 @@ from spillover.analysis.intervals import Measure, mean_of
 from spillover.models.info import ModelInfo
 from spillover.store.record import Array, Cell, Record
 from spillover.threat import Threat
+
+Measured = Literal["accuracy", "success_rate", "targeted_success"]
+UNKNOWN = "unknown"
+
+
+def success_of(cell: Cell) -> Measured:
+    """What counts as a success of the cell's attack."""
+    return "success_rate" if cell.goals is None else "targeted_success"
+
+
+def usual_measure(cell: Cell) -> Measured:
+    """What a table of models shows for the cell's attack."""
+    return "accuracy" if cell.goals is None else "targeted_success"
 
 
 @dataclass
@@ -22,6 +35,14 @@ class Matrix:
     cells: list[Cell] = field(default_factory=list)
     pairs: list[Cell] = field(default_factory=list)
     """Those that enter means."""
+
+    @property
+    def targeted(self) -> bool:
+        return any(cell.goals is not None for cell in self.cells)
+
+    @property
+    def measured(self) -> Measured:
+        return "targeted_success" if self.targeted else "accuracy"
 
     @property
     def place(self) -> list[Any]:
@@ -54,33 +75,52 @@ class Analysis:
     def accuracy(self, cell: Cell) -> float:
         return 100 * int(self.record.correct(cell).sum()) / len(cell.images)
 
-    def measure(self, cells: Iterable[Cell]) -> Measure:
-        """Mean accuracy over the cells, each with equal weight."""
-        universe, correct = len(self.record.images), self.record.correct
-        return mean_of(Measure.of(100.0 * correct(c), c.images, universe) for c in cells)
+    def outcomes(
+        self, cell: Cell, measured: Measured, images: Array | None = None
+    ) -> tuple[Array, Array]:
+        """The images that count, among `images` if given, and whether each is a hit."""
+        hits, counts = self.record.correct(cell), np.ones(len(cell.images), bool)
+        if measured == "success_rate":
+            before = self._control(cell, "clean")
+            hits = ~hits
+            counts &= before is not None and before == self.record.labels[cell.images]
+        elif measured == "targeted_success":
+            hits = cell.predictions == cell.goals
+            counts &= cell.goals is not None
+        if images is not None and len(images) < len(cell.images):
+            counts &= np.isin(cell.images, images)
+        return cell.images[counts], hits[counts]
 
-    def right_on(self, cell: Cell | None, images: Array) -> Array | None:
-        """Whether the cell is right on each of these images, if it has them all."""
-        if cell is None:
+    def percent(self, cell: Cell, measured: Measured) -> float:
+        hits = self.outcomes(cell, measured)[1]
+        return 100 * int(hits.sum()) / len(hits) if len(hits) else np.nan
+
+    def measure(
+        self, cells: Iterable[Cell], measured: Measured = "accuracy", images: Array | None = None
+    ) -> Measure:
+        """The mean over the cells, each with equal weight."""
+        each = (self.outcomes(cell, measured, images) for cell in cells)
+        return mean_of(Measure.of(100.0 * hits, own, len(self.record.images)) for own, hits in each)
+
+    def _control(self, cell: Cell, role: str) -> Array | None:
+        """The control's predictions on the cell's images, if it has them all."""
+        noise = self.noise.get((cell.model, cell.threat))
+        if (control := self.clean.get(cell.model) if role == "clean" else noise) is None:
             return None
-        known = np.full(len(self.record.images), -1, np.int8)
-        known[cell.images] = self.record.correct(cell)
-        return None if (known[images] < 0).any() else known[images].astype(bool)
+        absent = -2
+        known = np.full(len(self.record.images), absent)
+        known[control.images] = control.predictions
+        return None if (known[cell.images] == absent).any() else known[cell.images]
 
-    def success_rate(self, cell: Cell) -> float:
-        before = self.right_on(self.clean.get(cell.model), cell.images)
-        if before is None or not before.any():
+    def control(self, cell: Cell, role: str, measured: Measured = "accuracy") -> float:
+        """What clean or noisy images give, on the cell's own images and behind its own defence."""
+        if (predictions := self._control(cell, role)) is None:
             return np.nan
-        return 100 * float((~self.record.correct(cell)[before]).mean())
+        return self.percent(replace(cell, predictions=predictions), measured)
 
-    def control_accuracy(self, cell: Cell, role: str) -> float:
-        """On the cell's own images, and behind its own defence."""
-        controls = {
-            "clean": self.clean.get(cell.model),
-            "noise": self.noise.get((cell.model, cell.threat)),
-        }
-        right = self.right_on(controls[role], cell.images)
-        return np.nan if right is None else 100 * float(right.mean())
+    def trainings(self, cell: Cell) -> str:
+        """Such as AT→ST."""
+        return "→".join(m.training or UNKNOWN for m in (self.surrogate(cell), self.target(cell)))
 
     @cached_property
     def matrices(self) -> list[Matrix]:
@@ -99,7 +139,8 @@ class Analysis:
 
         def rank(matrix: Matrix) -> tuple[Any, ...]:
             threat = matrix.threat or Threat("linf", 0)
-            return bool(matrix.defence), -len(matrix.pairs), threat.norm != "linf", -threat.eps
+            plain = bool(matrix.defence), matrix.targeted
+            return *plain, -len(matrix.pairs), threat.norm != "linf", -threat.eps
 
         return sorted(matrices, key=rank)
 
@@ -108,6 +149,17 @@ class Analysis:
         """One for each model, attack and threat."""
         cells = (cell for cell in self.record.cells if cell.role == "white-box")
         return list({(c.model, c.attack, c.threat): c for c in cells}.values())
+
+    def harm(self, cell: Cell) -> float:
+        """Higher for a stronger attack: its targeted success, or minus the accuracy left."""
+        return (
+            -self.accuracy(cell) if cell.goals is None else self.percent(cell, "targeted_success")
+        )
+
+    def strongest(self, cells: Iterable[Cell]) -> list[Cell]:
+        """At each budget in ascending order, the cell whose attack did best."""
+        by_budget = {cell.eps or 0: cell for cell in sorted(cells, key=self.harm)}
+        return [by_budget[eps] for eps in sorted(by_budget)]
 
     def by_training(self, names: Iterable[str]) -> list[str]:
         """ST, then AT, then unknown; otherwise in the order given."""

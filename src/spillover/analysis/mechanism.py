@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from spillover.analysis.intervals import Measure
-from spillover.analysis.matrices import Analysis
+from spillover.analysis.matrices import UNKNOWN, Analysis, success_of
 
 KINDS = ("attribution", "gradient")
 FEWEST_PAIRS = 4
@@ -24,7 +24,7 @@ def similarity_table(analysis: Analysis) -> pd.DataFrame:
     rows = []
     for names in combinations(analysis.record.explained, 2):
         first, second = (analysis.models[name] for name in names)
-        trainings = "-".join(sorted(model.training or "?" for model in (first, second)))
+        trainings = "-".join(sorted(model.training or UNKNOWN for model in (first, second)))
         twins = first.shares_arch(second) or first.shares_weights(second)
         rows.append(
             [*names, trainings, twins, *(similarity(analysis, k, *names).value for k in KINDS)]
@@ -37,11 +37,9 @@ def similarity_and_transfer(analysis: Analysis) -> pd.DataFrame:
     explained, rows = set(analysis.record.explained), []
     for cell in analysis.matrices[0].pairs if analysis.matrices else []:
         if {cell.surrogate, cell.target} <= explained:
-            group = "→".join(
-                m.training or "?" for m in (analysis.surrogate(cell), analysis.target(cell))
-            )
+            success = analysis.percent(cell, success_of(cell))
             alike = (similarity(analysis, k, cell.surrogate, cell.target).value for k in KINDS)
-            rows.append([cell.surrogate, cell.target, group, *alike, analysis.success_rate(cell)])
+            rows.append([cell.surrogate, cell.target, analysis.trainings(cell), *alike, success])
     return pd.DataFrame(rows, columns=["surrogate", "target", "group", *KINDS, "success_rate"])
 
 

@@ -16,6 +16,7 @@ from spillover.threat import Threat
 # A name, and the defence in front of it.
 Subject = tuple[str, str]
 Standing = Literal["robust", "standard", "near chance", "too weak", "masked"]
+SOUND = ("robust", "standard")
 
 # In Cohen's kappa, which is 0 for any guessing however unequal the classes: by itself, and as a
 # share of the audited model's.
@@ -125,7 +126,7 @@ class Panel:
 
     @property
     def sound(self) -> list[str]:
-        return [name for name, found in self.standings.items() if found in ("robust", "standard")]
+        return [name for name, found in self.standings.items() if found in SOUND]
 
     def _white_box_accuracy(self, name: str) -> float:
         kept = self._robustness(name)

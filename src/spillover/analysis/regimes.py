@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from spillover.analysis.intervals import wilson
-from spillover.analysis.matrices import Analysis
+from spillover.analysis.matrices import UNKNOWN, Analysis, usual_measure
 from spillover.models.info import ModelInfo
 from spillover.names import distinct
 from spillover.store.record import Cell
@@ -18,7 +18,7 @@ from spillover.threat import parse_number
 COLUMNS = [
     "regime", "arch", "method", "training_eps", "measure", "attack", "eps", "seeds", "accuracy",
     "accuracy_low", "accuracy_high", "lowest_seed", "highest_seed", "success_rate", "rms",
-    "training_norm", "norm",
+    "training_norm", "norm", "targeted_success",
 ]  # fmt: skip
 TRANSFER = "transfer to"
 # One ST and one AT model are twins, which the other tables cover.
@@ -54,7 +54,16 @@ def _measured(analysis: Analysis, name: str) -> Iterator[tuple[str, Cell]]:
     yield from (("white-box", cell) for cell in analysis.white_box if cell.model == (name, ""))
     pairs = (cell for matrix in analysis.matrices if not matrix.defence for cell in matrix.pairs)
     for cell in (cell for cell in pairs if cell.surrogate == name):
-        yield f"{TRANSFER} {analysis.target(cell).training or '?'}", cell
+        yield f"{TRANSFER} {analysis.target(cell).training or UNKNOWN}", cell
+
+
+def doses(regimes: pd.DataFrame) -> Iterator[pd.DataFrame]:
+    """The untargeted rows of each architecture whose regimes all differ in training budget."""
+    regimes = regimes[regimes.targeted_success.isna()]
+    for _, rows in regimes.sort_values(["training_eps", "measure", "eps"]).groupby("arch"):
+        one_norm = rows.training_norm[rows.training_eps > 0].nunique() == 1
+        if one_norm and FEWEST_MODELS <= rows.training_eps.nunique() == rows.regime.nunique():
+            yield rows
 
 
 def regime_table(analysis: Analysis) -> pd.DataFrame:
@@ -69,8 +78,9 @@ def regime_table(analysis: Analysis) -> pd.DataFrame:
         budget = parse_number(options["eps"]) if record["training"] == "AT" else 0.0
         for (*place, norm), by_model in groups.items():
             cells = [cell for own in by_model.values() for cell in own]
-            seeds = [analysis.measure(own).value for own in by_model.values()]
-            beside = np.array([[analysis.success_rate(c), c.rms] for c in cells], dtype=float)
+            shown = usual_measure(cells[0])
+            seeds = [analysis.measure(own, shown).value for own in by_model.values()]
+            beside = np.array([[analysis.percent(c, "success_rate"), c.rms] for c in cells], float)
             if len(cells) == 1:
                 estimate = wilson(analysis.record.correct(cells[0]))
             else:
@@ -78,5 +88,6 @@ def regime_table(analysis: Analysis) -> pd.DataFrame:
             rows.append([
                 name, models[0].arch, record["method"], budget, *place, len(seeds),
                 *estimate, min(seeds), max(seeds), *beside.mean(0), options["norm"], norm,
+                np.nan if shown == "accuracy" else np.mean(seeds),
             ])  # fmt: skip
     return pd.DataFrame(rows, columns=COLUMNS)

@@ -6,6 +6,7 @@ import pandas as pd
 
 from spillover.analysis import claims, frames, mechanism
 from spillover.analysis.audit import AuditFigures, audit_figures
+from spillover.analysis.leaderboard import Board, boards
 from spillover.analysis.matrices import Analysis
 from spillover.analysis.regimes import regime_table
 
@@ -18,6 +19,12 @@ class Summary(Analysis):
     @cached_property
     def means(self) -> pd.DataFrame:
         return frames.transfer_means(self)
+
+    @cached_property
+    def boards(self) -> list[Board]:
+        """Those that compare something: several attacks, or several seeds. An audit has none."""
+        found = [] if self.record.audit or len(self.matrices) < 2 else boards(self)
+        return [board for board in found if sum(len(entry.seeds) for entry in board.entries) > 1]
 
     @cached_property
     def claims(self) -> pd.DataFrame:

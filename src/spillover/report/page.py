@@ -2,40 +2,43 @@
 
 import base64
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from spillover.analysis.audit import gained_no_robustness
 from spillover.analysis.summary import Summary
-from spillover.files import read_json, write_atomically, write_json
 from spillover.models import trained_format
-from spillover.report import charts, heatmaps, pictures
-from spillover.report.formats import numeric_columns, to_csv, to_latex
-from spillover.report.style import Plot, styled
-from spillover.report.tables import Table, all_tables
-from spillover.report.wording import finding
+from spillover.report import charts, formats
+from spillover.report.contents import all_plots as _plots
+from spillover.report.layouts import outline_of, training
+from spillover.report.outline import Outline
+from spillover.report.plot import DPI, FORMATS, Plot
+from spillover.report.table import Table
+from spillover.report.tables import all_tables
+from spillover.report.written import SUMMARY, Written
 from spillover.store.record import read_record
 from spillover.store.run_folder import RunFolder
 
 REPORT = "report.html"
 RESULTS = "results.csv"
-WRITTEN = ".written.json"
+PIXELS_PER_INCH = 100
 SECTIONS = (
-    "Audit", "Regimes", "Transfer", "Claims", "Architecture", "White-box", "Mechanism", "Gallery",
-    "Training", "Settings",
+    "Scorecard", "Leaderboard", "Regimes", "Transfer", "Claims", "Architecture", "White-box",
+    "Mechanism", "Gallery", "Training", "Settings",
 )  # fmt: skip
 
 
 def write_report(summary: Summary, folder: Path) -> None:
-    record = summary.record
-    write_atomically(folder / RESULTS, to_csv(summary.results))
-    title = f"Audit of {summary.audit.model}" if summary.audit else "Spillover report"
+    record, outline, tables = summary.record, outline_of(summary), all_tables(summary)
+    files = Written(folder)
+    files.add(RESULTS, formats.to_csv(summary.results))
+    if summary.audit:
+        shown = (formats.to_markdown(table.shown) for table in tables if table.in_terminal)
+        files.add(SUMMARY, outline.to_markdown(*shown, *map(formats.markdown_text, record.notes)))
     _write_page(
-        folder, _plots(summary), all_tables(summary), title=title,
-        finding=finding(summary) or ["The models were trained; nothing was measured on them."],
+        files, outline, _plots(summary), tables,
         notes=record.notes, environment=record.environment, settings=record.settings,
     )  # fmt: skip
 
@@ -54,80 +57,68 @@ def rebuild_report(path: Path) -> Path:
     return path / REPORT
 
 
-def _plots(summary: Summary) -> Iterator[Plot]:
-    for draw in (
-        charts.audit_bars, charts.dose, heatmaps.heatmaps, charts.transfer_curves,
-        charts.strength_and_cost, charts.architecture_trend, charts.white_box_curves,
-        pictures.attributions, charts.agreement, pictures.gallery,
-    ):  # fmt: skip
-        yield from draw(summary)
-    trained = {name: model.trained for name, model in summary.models.items() if model.trained}
-    yield from charts.training_curves({name: record["history"] for name, record in trained.items()})
-
-
 def training_finding(record: dict[str, Any]) -> list[str]:
-    best, robust = record["best"], record["best"]["held_out_pgd_accuracy"]
-    sentence = (
-        f"{record['arch']} ({record['method']}) reached {best['held_out_accuracy']:.1f}% on "
-        f"{record['images']['held_out']:,} held-out training images"
-        + ("" if robust is None else f", and {robust:.1f}% under PGD at its training budget")
-        + f", in epoch {best['epoch']}."
-    )
-    sentences = [sentence]
-    if record["stopped"]:
-        sentences.append(f"Training stopped early: {record['stopped']}.")
-    if gained_no_robustness(record):
-        sentences.append("It is not robust. Train for longer, or with a smaller budget.")
-    return sentences
+    return [*map(str, training.outline(record).points)]
 
 
 def write_training_report(record: dict[str, Any], folder: Path) -> None:
     settings = {key: value for key, value in record.items() if key not in {"history", "versions"}}
     _write_page(
-        folder, charts.training_curves({record["arch"]: record["history"]}), [],
-        title=f"Training of {record['arch']}", finding=training_finding(record), notes=[],
+        Written(folder), training.outline(record),
+        charts.training_curves({record["arch"]: record["history"]}), [], notes=[],
         environment=record["versions"], settings=json.dumps(settings, indent=1, ensure_ascii=False),
     )  # fmt: skip
 
 
-def _write_page(folder: Path, plots: Iterable[Plot], tables: list[Table], **text: Any) -> None:
-    files: dict[str, bytes | str] = {}
-    shown = []
-    with styled():
-        for plot in plots:
-            png = files[f"figures/{plot.name}.png"] = plot.render("png")
-            files[f"figures/{plot.name}.pdf"] = plot.render("pdf")
-            shown.append(
-                {
-                    "section": plot.section,
-                    "caption": plot.caption,
-                    "png": base64.b64encode(png).decode(),
-                    "width": round(100 * plot.figure.get_figwidth()),
-                }
-            )
+def _picture(files: Written, plot: Plot) -> dict[str, Any]:
+    names, key = [f"figures/{plot.name}.{kind}" for kind in FORMATS], plot.key
+    kept = [content for name in names if (content := files.kept(name, key))]
+    png, _ = contents = kept if len(kept) == len(names) else plot.files()
+    for name, content in zip(names, contents, strict=True):
+        files.add(name, content, key)
+    # A PNG's header holds its width.
+    width = int.from_bytes(png[16:20]) * PIXELS_PER_INCH // DPI
+    encoded = base64.b64encode(png).decode()
+    return {"section": plot.section, "caption": plot.legend, "png": encoded, "width": width}
+
+
+def _write_page(
+    files: Written, outline: Outline, plots: Iterable[Plot], tables: list[Table], **text: Any
+) -> None:
+    pictures = {plot.name: _picture(files, plot) for plot in plots}
     for table in tables:
-        files[f"tables/{table.name}.csv"] = to_csv(table.numbers)
-        files[f"tables/{table.name}.tex"] = to_latex(table.shown)
-    _replace_files(folder, files)
-
-    used = {"Settings", *(table.section for table in tables), *(each["section"] for each in shown)}
+        files.add(f"tables/{table.name}.csv", formats.to_csv(table.numbers))
+        is_fitted = table.section == "Leaderboard"
+        latex = (
+            formats.to_fitted_latex(table.shown, table.bold)
+            if is_fitted
+            else formats.to_latex(table.shown)
+        )
+        files.add(f"tables/{table.name}.tex", latex)
+    # What the outline does not take is folded away in its section.
+    by_name = {table.name: table for table in tables}
+    blocks = [
+        block._replace(
+            figures=_taken(pictures, block.figures), tables=_taken(by_name, block.tables)
+        )
+        for block in outline.blocks
+    ]
+    folds = [
+        (
+            section,
+            [picture for picture in pictures.values() if picture["section"] == section],
+            [table for table in by_name.values() if table.section == section],
+        )
+        for section in SECTIONS
+    ]
     source = (Path(__file__).parent / "page.html").read_text(encoding="utf-8")
-    page = jinja2.Template(source, autoescape=True, trim_blocks=True).render(
-        sections=[section for section in SECTIONS if section in used],
-        pictures=shown,
-        tables=tables,
-        numeric_columns=numeric_columns,
-        **text,
+    template = jinja2.Template(source, autoescape=True, trim_blocks=True)
+    files.add(
+        REPORT,
+        template.render(outline=outline, blocks=blocks, folds=folds, formats=formats, **text),
     )
-    write_atomically(folder / REPORT, page)
+    files.save()
 
 
-def _replace_files(folder: Path, files: dict[str, bytes | str]) -> None:
-    """A figure of an earlier study must not pass for this one's; a user's own files stay."""
-    index = folder / WRITTEN
-    for name in set(read_json(index) if index.exists() else ()) - files.keys():
-        if Path(name).parent.name in {"figures", "tables"}:
-            (folder / Path(name).parent.name / Path(name).name).unlink(missing_ok=True)
-    write_json(index, list(files))
-    for name, content in files.items():
-        write_atomically(folder / name, content)
+def _taken(items: dict[str, Any], names: Iterable[str]) -> list[Any]:
+    return [items.pop(name) for name in names if name in items]

@@ -1,97 +1,101 @@
-"""Figures made of images: the gallery, and attribution maps (Fig. 4)."""
+"""Figures made of images: the gallery, an audit's examples, and attribution maps (Fig. 4)."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
 
-import matplotlib as mpl
 import numpy as np
-from matplotlib.figure import Figure
 
 from spillover.analysis.summary import Summary
-from spillover.report.style import Plot, short
-from spillover.report.wording import behind
-from spillover.store.record import Array
+from spillover.report.labels import DisplayNames
+from spillover.report.plot import Plot
+from spillover.report.shapes import Sheet, Strip
+from spillover.store.record import Array, Cell, Record
+from spillover.threat import LEVELS
 
-TILE = 0.95
-GAP = 0.06
-CAPTION_HEIGHT = 0.22
-LABEL_WIDTH = 2.5
 MODELS_PER_COLUMN = 18
 
 
-def _sheet(width: float, height: float) -> tuple[Figure, Any]:
-    """One axes, measured in inches from the top left: hundreds of small axes would be slow."""
-    figure = Figure((width, height))
-    ax = figure.add_axes((0, 0, 1, 1), xlim=(0, width), ylim=(height, 0), autoscale_on=False)
-    ax.set_axis_off()
-    return figure, ax
+def _crafted(record: Record) -> Iterator[tuple[Cell, Array]]:
+    """Each set that has pictures, and those in levels."""
+    for index, images in zip(
+        record.gallery, record.pictures.get("gallery_crafted", ()), strict=False
+    ):
+        yield record.cells[index], images.astype(np.float32)
 
 
-def _row(ax: Any, left: float, top: float, label: str, tiles: Sequence[Array]) -> None:
-    ax.text(left + LABEL_WIDTH - GAP, top + TILE / 2, label, ha="right", va="center", size=8)
-    for index, tile in enumerate(tiles):
-        x = left + LABEL_WIDTH + index * (TILE + GAP)
-        ax.imshow(tile, extent=(x, x + TILE, top + TILE, top), interpolation="none", aspect="auto")
+def _answers(record: Record, cell: Cell, count: int) -> list[str]:
+    """A tick if the model was right, and a cross if not. A targeted attack's hit is named."""
+    answers = []
+    for index, found in enumerate(cell.predictions[:count]):
+        name = record.classes[found] if found >= 0 else "no prediction"
+        is_goal = cell.goals is not None and found == cell.goals[index]
+        answers.append(
+            f"{'✓' if found == record.labels[index] else '✗'} {name}{' (goal)' * is_goal}"
+        )
+    return answers
 
 
 def gallery(summary: Summary) -> Iterator[Plot]:
-    record = summary.record
+    record, short = summary.record, DisplayNames(summary.models)
     if "gallery_crafted" not in record.pictures:
         return
-    clean, pitch = record.pictures["gallery_clean"], TILE + CAPTION_HEIGHT + GAP
-    figure, ax = _sheet(
-        LABEL_WIDTH + 2 * len(clean) * (TILE + GAP), (len(record.gallery) + 1) * pitch + GAP
-    )
-
-    def name_classes(top: float, classes: Array, judged: bool) -> None:
-        for index, (found, label) in enumerate(zip(classes, record.labels, strict=False)):
-            name = short(record.classes[found], 22) if found >= 0 else "no prediction"
-            text = f"{'✓' if found == label else '✗'} {name}" if judged else name
-            ax.text(
-                LABEL_WIDTH + 2 * index * (TILE + GAP), top + TILE + 0.03, text, va="top", size=8
-            )
-
-    blank = np.full_like(clean[0], 255)
-    _row(ax, 0, GAP, "clean, with its label", [tile for image in clean for tile in (image, blank)])
-    name_classes(GAP, record.labels[: len(clean)], judged=False)
-    for row, (index, crafted) in enumerate(
-        zip(record.gallery, record.pictures["gallery_crafted"], strict=True), 1
-    ):
-        cell, change = record.cells[index], crafted.astype(np.float32) - clean
+    clean = record.pictures["gallery_clean"]
+    spaced = [tile for image in clean for tile in (image, np.full_like(image, LEVELS))]
+    strips = [Strip("clean", spaced, [record.classes[i] for i in record.labels[: len(clean)]])]
+    for cell, crafted in _crafted(record):
+        change = crafted - clean
         amplified = 0.5 + change / (2 * max(np.abs(change).max(), 1e-6))
-        tiles = [
-            tile
-            for pair in zip(crafted.astype(np.float32) / 255, amplified, strict=True)
-            for tile in pair
-        ]
-        lines = (
-            f"{cell.attack} {cell.threat}",
-            f"on {cell.surrogate}",
-            f"seen by {behind(*cell.model)}",
-        )
-        _row(ax, 0, GAP + row * pitch, "\n".join(short(line, 36) for line in lines), tiles)
-        name_classes(GAP + row * pitch, cell.predictions[: len(clean)], judged=True)
+        tiles = [tile for pair in zip(crafted / LEVELS, amplified, strict=True) for tile in pair]
+        label = f"{cell.attack} {cell.threat}\non {short(cell.surrogate)}\nto {short(*cell.model)}"
+        strips.append(Strip(label, tiles, _answers(record, cell, len(clean))))
     caption = "Each crafted image, its change at full contrast, and the class predicted."
-    yield Plot("gallery", "Gallery", caption, figure)
+    yield Plot("gallery", "Gallery", caption, Sheet([strips], 0.8))
+
+
+def audit_examples(summary: Summary) -> Iterator[Plot]:
+    """Of the pictured sets at the audit's budget, the one that transfers to the model best."""
+    if not (card := summary.audit):
+        return
+    record, model = summary.record, (card.model, "")
+    pictured = {(c.surrogate, c.attack, c.threat): images for c, images in _crafted(record)}
+    cells = [
+        cell
+        for cell in record.cells
+        if cell.model == model and (cell.surrogate, cell.attack, card.threat) in pictured
+        if cell.threat == card.threat
+    ]
+    if not cells:
+        return
+    cell = min(cells, key=lambda cell: (cell.role != "transfer", summary.accuracy(cell)))
+    clean, crafted = (
+        record.pictures["gallery_clean"],
+        pictured[cell.surrogate, cell.attack, cell.threat],
+    )
+    strips = [
+        Strip("original", list(clean), _answers(record, summary.clean[model], len(clean))),
+        Strip("altered", list(crafted / LEVELS), _answers(record, cell, len(clean))),
+    ]
+    caption = "The audit's first images, with the model's answers. They were altered "
+    caption += "without its weights." if cell.role == "transfer" else "with its weights."
+    yield Plot("examples", "Gallery", caption, Sheet([strips], 1.05))
 
 
 def attributions(summary: Summary) -> Iterator[Plot]:
-    record = summary.record
+    record, short = summary.record, DisplayNames(summary.models)
     if "attributions" not in record.pictures:
         return
-    images, names = record.pictures["explained_images"], summary.by_training(record.explained)
-    columns = 1 if len(names) < 5 else max(2, -(-len(names) // MODELS_PER_COLUMN))
-    rows, width = -(-len(names) // columns), LABEL_WIDTH + len(images) * (TILE + GAP)
-    figure, ax = _sheet(columns * width, (rows + 1) * (TILE + GAP) + GAP)
-    for column in range(columns):
-        _row(ax, column * width, GAP, "image", list(images))
-    for index, name in enumerate(names):
+    strips = []
+    for name in summary.by_training(record.explained):
         maps = np.abs(
-            record.pictures["attributions"][record.explained.index(name)].astype(np.float32)
+            record.pictures["attributions"][record.explained.index(name)], dtype="float32"
         )
         tops = np.quantile(maps, 0.99, axis=(1, 2), keepdims=True).clip(1e-12)
-        tiles = mpl.colormaps["inferno"]((maps / tops).clip(0, 1), bytes=True)[..., :3]
-        label = f"{short(name, 36)}\n{summary.models[name].training or ''}".strip()
-        _row(ax, index // rows * width, GAP + (index % rows + 1) * (TILE + GAP), label, list(tiles))
+        label = f"{short(name)}\n{summary.models[name].training or ''}".strip()
+        strips.append(Strip(label, list((maps / tops).clip(0, 1))))
+    columns = 1 if len(strips) < 5 else max(2, -(-len(strips) // MODELS_PER_COLUMN))
+    rows, images = (
+        -(-len(strips) // columns),
+        Strip("image", [*record.pictures["explained_images"]]),
+    )
+    sheet = [[images, *strips[start : start + rows]] for start in range(0, len(strips), rows)]
     caption = "The size of the integrated gradients for the true class, scaled per map."
-    yield Plot("attributions", "Mechanism", caption, figure)
+    yield Plot("attributions", "Mechanism", caption, Sheet(sheet, 0.8))

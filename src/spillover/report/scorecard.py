@@ -1,70 +1,57 @@
-"""An audit's figures, with their warnings and gates in words."""
+"""An audit's figures, for Python and notebooks."""
 
 import json
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from spillover.analysis.audit import ACCURACY, AuditFigures
-from spillover.analysis.gates import Gate
 from spillover.analysis.intervals import Estimate
 from spillover.analysis.summary import Summary
+from spillover.report import audit_words as words
+from spillover.report.audit_charts import exposure
+from spillover.report.audit_words import NOT_MEASURED
+from spillover.report.outline import Block, Outline
+from spillover.report.table import Table
 from spillover.threat import Threat
 
-NOT_MEASURED = "not measured"
-NO_PANEL = (
-    "Resistance and propensity are not measured: there is no sound panel. One comes with Spillover "
-    "for ImageNet's classes and for CIFAR-10's. For others, give --panel or pass --train-panel."
-)
-NO_ROBUST_SURROGATE = (
-    "Resistance to robust surrogates is not measured: no member of the panel was found to be "
-    "robust, and those are the strongest surrogates. Add one with --panel, or pass --train-panel."
-)
-MASKED = (
-    "Gradient masking: examples that follow this model's own gradient understate what its weights "
-    "give an attacker, so its propensity is not measured. The white-box figures go round the mask."
-)
-UNSOUND = {
-    "near chance": "it is not far better than chance on these images",
-    "too weak": "it is far less accurate than the audited model",
-    "masked": "its gradient is masked, so its own examples are weak",
-}
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
-def verdict_of(gate: Gate) -> str:
-    """Such as: min-clean fails: clean is 81.0 [78.5, 83.3], and must be at least 80."""
-    what = f"{gate.measure}, less that of {gate.against}," if gate.against else gate.measure
-    words = f"{gate.name.replace('_', '-')} {'passes' if gate.passed else 'fails'}: {what} is "
-    if gate.estimate is None:
-        return f"{words}{NOT_MEASURED}."
-    words += f"{gate.estimate.show()}, and must be at {'least' if gate.is_least else 'most'} "
-    words += f"{gate.threshold + 0:g}."
-    if gate.images_needed:
-        return f"{words} It is close: about {gate.images_needed:,} images would settle it."
-    return words + " That is too close to call." * gate.is_close
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Scorecard(AuditFigures):
+    """What a model resists, and what it lets others attack, in percent.
+
+    `clean`, `worst_case` and `propensity_interval` have a `value`, a `low` and a `high`, or are
+    None if they were not measured. `white_box`, `resistance`, `propensities`, `panel` and
+    `comparison` are DataFrames.
+
+    >>> card = spillover.Results("runs/audit").scorecard
+    >>> card.passed, card.clean.low, card.white_box.accuracy.min()
+    """
+
     @property
     def warnings(self) -> list[str]:
-        found = [
-            f"{row.member} does not count in the panel: {UNSOUND[row.counts_as]}."
-            for row in self.panel.itertuples()
-            if row.counts_as in UNSOUND
-        ]
-        if self.robust_worst_case is None:
-            found.append(NO_ROBUST_SURROGATE if self.worst_case else NO_PANEL)
-        if self.missing:
-            found.append(f"Missing from the panel (no download): {', '.join(self.missing)}.")
-        return found + [MASKED] * self.masked
+        """Why a figure is missing, or may flatter the model."""
+        return words.unsound_members(self) + words.limits(self)
 
     @property
     def failures(self) -> list[str]:
-        return [verdict_of(gate) for gate in self.gates if not gate.passed]
+        """A sentence for each gate that fails."""
+        return [str(words.verdict_of(gate)) for gate in self.gates if not gate.passed]
+
+    def figure(self) -> "Figure":
+        """The model's accuracy: clean, and attacked without and with its weights.
+
+        >>> card.figure().savefig("audit.pdf")
+        """
+        return exposure(self).figure()
 
     def to_json(self) -> str:
+        """All the fields, as `spillover audit --json` prints them."""
+
         def plain(value: Any, names: Any = ACCURACY) -> Any:
             if isinstance(value, pd.DataFrame):
                 return json.loads(value.to_json(orient="records"))
@@ -82,6 +69,8 @@ class Scorecard(AuditFigures):
         return json.dumps(content, indent=1)
 
     def summary(self) -> pd.DataFrame:
+        """The main figures as text, one in each row."""
+
         def shown(estimate: Estimate | None) -> str:
             return estimate.show() if estimate else NOT_MEASURED
 
@@ -99,35 +88,21 @@ class Scorecard(AuditFigures):
         }
         return pd.DataFrame({"measure": list(rows), "percent [95% interval]": list(rows.values())})
 
+    def _outline(self) -> Outline:
+        points = [
+            *map(words.verdict_of, self.gates),
+            *words.statements(self),
+            *words.cautions(self),
+        ]
+        return Outline("", words.answer(self, self.model), [Block(points=points)])
+
+    def __repr__(self) -> str:
+        return f"{self._outline().to_text()}\n\n{self.summary().to_string(index=False)}"
+
     def _repr_html_(self) -> str:
-        remarks = pd.DataFrame({"remarks": [*self.warnings, *map(verdict_of, self.gates)]})
-        frames = (self.summary(), self.comparison, self.resistance, self.propensities, remarks)
-        return "".join(frame.round(1).to_html(index=False) for frame in frames if len(frame))
+        shown = self.summary()
+        return self._outline().to_notebook([Table("", "", "Scorecard", words.KEY, shown, shown)])
 
 
 def scorecard_of(summary: Summary) -> Scorecard | None:
     return Scorecard(**vars(summary.audit)) if summary.audit else None
-
-
-def audit_sentences(card: Scorecard) -> list[str]:
-    sentences = [f"{card.model} got {card.clean.value:.1f}% of {card.n:,} clean images right."]
-    if card.worst_case and card.threat:
-        sentences.append(
-            f"An attacker with the panel's models and a budget of {card.threat} brings "
-            f"that to {card.worst_case.value:.1f}%. The most dangerous surrogate is "
-            f"{card.most_dangerous}, which alone leaves {card.resistance.accuracy[0]:.1f}%."
-        )
-    if len(lines := card.white_box):
-        ends = lines.iloc[sorted({0, len(lines) - 1})].itertuples()
-        left = " and ".join(f"{e.accuracy:.1f}% at {Threat(card.norm, e.eps)}" for e in ends)
-        sentences.append(f"An attacker with the model itself leaves {left}.")
-    if card.propensity is not None:
-        sentences.append(
-            f"Examples crafted on it break {card.propensity:.1f}% of what the panel got right."
-        )
-    if len(card.propensities) > 1:
-        sentences.append(
-            f"On the same targets, {(card.propensities.difference > 0).sum()} of "
-            f"{len(card.propensities) - 1} members are stronger surrogates than it is."
-        )
-    return [*sentences, *card.warnings, *map(verdict_of, card.gates)]

@@ -1,39 +1,33 @@
-"""Each table twice: its numbers, and the text that a page, a paper or a terminal shows."""
+"""The tables of a report."""
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
 
 from spillover.analysis import frames
-from spillover.analysis.intervals import Estimate
+from spillover.analysis.claims import NOT_TESTABLE
 from spillover.analysis.matrices import Matrix
 from spillover.analysis.summary import Summary
-from spillover.names import distinct, safe_name
 from spillover.report.formats import show
+from spillover.report.labels import (
+    MEASURES,
+    DisplayNames,
+    behind,
+    file_names,
+    title_of,
+    training_pairs,
+)
+from spillover.report.leaderboard import leaderboard_tables
 from spillover.report.scorecard import scorecard_of
-from spillover.report.wording import STAGES, behind, claims_in_words, doubts_in_words, title_of
+from spillover.report.table import MARKS, Table, as_text
+from spillover.report.wording import STAGES, claims_in_words, doubts_in_words
 from spillover.threat import Threat
 
-MARKS = "* white-box; † shared weights or architecture. Neither enters a mean."
-
-
-@dataclass(frozen=True)
-class Table:
-    name: str
-    section: str
-    title: str
-    caption: str
-    numbers: pd.DataFrame
-    shown: pd.DataFrame
-    in_terminal: bool = False
-
-
-def matrix_names(summary: Summary) -> list[str]:
-    parts = ((m.attack, m.threat.slug if m.threat else "", m.defence) for m in summary.matrices)
-    return distinct(safe_name("-".join(filter(None, each))) for each in parts)
+FILE_ONLY = ""
+HEADLINES = ("scorecard", "comparison")
+UNTARGETED = ["accuracy", "success_rate", "clean_accuracy", "noise_accuracy"]
 
 
 def white_box_by_name(summary: Summary) -> pd.DataFrame:
@@ -45,43 +39,20 @@ def _flat(frame: pd.DataFrame) -> pd.DataFrame:
     return frame.reset_index(allow_duplicates=True)
 
 
-def _text(frame: pd.DataFrame, digits: int = 1) -> pd.DataFrame:
-    """An estimate's three columns become one, and budgets are written in levels."""
-    frame = frame.copy()
-    for name in [name for name in ("accuracy", "effect", "difference") if f"{name}_low" in frame]:
-        bounds = frame.pop(f"{name}_low"), frame.pop(f"{name}_high")
-        places = [3 if claim == "7" else digits for claim in frame.get("claim", frame[name])]
-        frame[name] = [
-            "" if pd.isna(value) else Estimate(value, low, high).show(place)
-            for value, low, high, place in zip(frame[name], *bounds, places, strict=True)
-        ]
-    if "eps" in frame:
-        threats = map(Threat, frame.pop("norm"), frame["eps"].astype(float))
-        frame["eps"] = ["" if pd.isna(threat.eps) else str(threat) for threat in threats]
-    if "defence" in frame and not frame["defence"].any():
-        del frame["defence"]
-    shown = frame.astype(object).map(lambda value: show(value, digits))
-    return shown.rename(columns=lambda name: name.replace("_", " "))
-
-
 def _matrix(summary: Summary, matrix: Matrix, name: str) -> Table:
     numbers, marks = frames.matrix_table(summary, matrix), frames.marks(summary, matrix)
+    short = DisplayNames(summary.models)
     rows = [
-        [target, *(show(v) + marks.get((target, s), "") for s, v in zip(numbers, row, strict=True))]
-        for target, row in zip(numbers.index, numbers.to_numpy().tolist(), strict=True)
+        [short(t), *(show(v) + marks.get((t, s), "") for s, v in zip(numbers, row, strict=True))]
+        for t, row in zip(numbers.index, numbers.to_numpy().tolist(), strict=True)
     ]
     count = min(len(cell.images) for cell in matrix.cells)
-    caption = f"Target accuracy (%) on {count:,} images, by surrogate. " + (MARKS if marks else "")
-    shown = pd.DataFrame(rows, columns=["target", *numbers])
+    caption = f"The targets' {MEASURES[matrix.measured]} (%) on {count:,} images, by surrogate."
     return Table(
-        f"matrix-{name}",
-        "Transfer",
-        title_of(matrix),
-        caption.strip(),
-        _flat(numbers),
-        shown,
-        not summary.audit,
-    )
+        f"matrix-{name}", "Transfer", title_of(matrix), caption + f" {MARKS}" * bool(marks),
+        _flat(numbers), pd.DataFrame(rows, columns=["target", *map(short, numbers)]),
+        not (summary.audit or summary.boards),
+    )  # fmt: skip
 
 
 def _means(summary: Summary) -> Iterator[Table]:
@@ -92,22 +63,28 @@ def _means(summary: Summary) -> Iterator[Table]:
         "family": "Transfer within and across families",
         "capacity": "Transfer by capacity",
     }
+    overall = (summary.means.by == "overall").sum()
     for by, title in titles.items():
         numbers = summary.means[summary.means.by == by].drop(columns="by")
         if numbers.empty:
             continue
-        shown = numbers.drop(columns=["group"] if by in {"training", "overall"} else [])
-        trainings = [
-            shown.pop(f"{side}_training").replace("", "?") for side in ("surrogate", "target")
-        ]
+        shown = numbers.drop(columns=["surrogate_training", "target_training"])
+        shown.loc[shown.targeted_success.notna(), UNTARGETED] = float("nan")
+        if by in {"training", "overall"}:
+            del shown["group"]
         if by != "overall":
-            shown.insert(4, "training", trainings[0] + "→" + trainings[1])
             shown = shown.drop(columns=["rms", "passes"])
+            if (numbers.surrogate_training + numbers.target_training).any():
+                shown.insert(4, "training", training_pairs(numbers))
         shown = shown.rename(columns={"clean_accuracy": "clean", "noise_accuracy": "noise"})
-        caption = "Means over pairs (%), with 95% intervals. Lower accuracy is stronger transfer."
+        caption = "Means over pairs (%), with 95% intervals."
+        caption += " Lower accuracy is stronger transfer." * bool(shown.accuracy.notna().any())
         section = "Transfer" if by in {"training", "overall"} else "Architecture"
-        headline = by == "training" and len(shown) > len(summary.matrices) and not summary.audit
-        yield Table(f"means-{by}", section, title, caption, numbers, _text(shown), headline)
+        if by != "overall" and len(numbers) <= overall:
+            # A breakdown into one group repeats the overall mean.
+            section = FILE_ONLY
+        headline = (by, section) == ("training", "Transfer") and not summary.boards
+        yield Table(f"means-{by}", section, title, caption, numbers, as_text(shown), headline)
 
 
 def _regimes(summary: Summary) -> Iterator[Table]:
@@ -116,8 +93,10 @@ def _regimes(summary: Summary) -> Iterator[Table]:
         column = row.measure
         if row.measure != "clean":
             column += f", {row.attack} {Threat(row.norm, row.eps)}"
+        value = row.accuracy if pd.isna(row.targeted_success) else row.targeted_success
+        column += "" if pd.isna(row.targeted_success) else " (targeted success)"
         spread = f" ({row.lowest_seed:.1f} to {row.highest_seed:.1f})" if row.seeds > 1 else ""
-        rows[row.regime][column] = f"{row.accuracy:.1f}{spread}"
+        rows[row.regime][column] = f"{value:.1f}{spread}"
     if rows:
         shown = _flat(pd.DataFrame(rows).fillna("").rename_axis("measure"))
         caption = (
@@ -128,9 +107,11 @@ def _regimes(summary: Summary) -> Iterator[Table]:
         yield Table("regimes", "Regimes", title, caption, summary.regimes, shown, True)
 
 
-def _claims(summary: Summary) -> Table:
+def _claims(summary: Summary) -> Iterator[Table]:
     numbers = claims_in_words(summary)
-    shown = numbers.copy()
+    shown = numbers[numbers.verdict != NOT_TESTABLE].copy()
+    if shown.empty:
+        return
     part = shown.pop("part")
     shown["statement"] = shown.statement.where(part == "", "… " + part)
     for name in ("units", "pairs"):
@@ -143,14 +124,16 @@ def _claims(summary: Summary) -> Table:
         "verdict needs an interval that excludes zero and three or more units, with three in four "
         "agreeing. Units are twin architectures in claims 1 to 4."
     )
-    return Table(
-        "claims", "Claims", "The paper's claims, on these models", caption, numbers, _text(shown)
-    )
+    if len(summary.regimes):
+        caption += " There, all the AT models of one architecture count as one twin."
+    title = "The paper's claims, on these models"
+    yield Table("claims", "Claims", title, caption, numbers, as_text(shown))
 
 
 def _audit(summary: Summary) -> Iterator[Table]:
     if not (card := scorecard_of(summary)):
         return
+    short = DisplayNames(summary.models)
     how = f"Per image, the worst of {', '.join(card.attacks)} at {card.threat}."
     robust = f", and under cascade at {Threat('linf', card.robust_eps)}" if card.robust_eps else ""
     parts = {
@@ -170,7 +153,24 @@ def _audit(summary: Summary) -> Iterator[Table]:
     }
     for name, (frame, title, caption) in parts.items():
         if len(frame):
-            yield Table(name, "Audit", title, caption, frame, _text(frame), True)
+            yield Table(
+                name, "Scorecard", title, caption, frame, as_text(frame, short), name in HEADLINES
+            )
+
+
+def _white_box(summary: Summary) -> Iterator[Table]:
+    if not summary.white_box:
+        return
+    frame, short = frames.white_box_table(summary), DisplayNames(summary.models)
+    counts = sorted({len(cell.images) for cell in summary.white_box})
+    images = " or ".join(f"{count:,}" for count in counts)
+    caption = f"Accuracy (%) on {images} images, under attacks crafted on the model itself."
+    rows = [[short(*model), *map(show, row.tolist())] for model, row in frame.iterrows()]
+    yield Table(
+        "white-box", "White-box", "White-box robustness", caption,
+        _flat(white_box_by_name(summary)), pd.DataFrame(rows, columns=["model", *frame]),
+        not (summary.audit or summary.boards),
+    )  # fmt: skip
 
 
 def _stages(summary: Summary) -> Iterator[Table]:
@@ -182,8 +182,9 @@ def _stages(summary: Summary) -> Iterator[Table]:
     if rows:
         columns = ["model", "attack", "eps", "norm", "stage", "images", "broken"]
         frame, title = pd.DataFrame(rows, columns=columns), "What each stage of the attack broke"
+        short = DisplayNames(behind(*cell.model) for cell in summary.white_box)
         caption = " ".join([STAGES, *doubts_in_words(summary)])
-        yield Table("stages", "White-box", title, caption, frame, _text(frame))
+        yield Table("stages", "White-box", title, caption, frame, as_text(frame, short))
 
 
 def _mechanism(summary: Summary) -> Iterator[Table]:
@@ -192,19 +193,12 @@ def _mechanism(summary: Summary) -> Iterator[Table]:
             f"Spearman's correlation with the success rate of {title_of(summary.matrices[0])}."
         )
         title = "Does agreement predict transfer?"
-        yield Table("correlations", "Mechanism", title, caption, frame, _text(frame, 2))
+        yield Table("correlations", "Mechanism", title, caption, frame, as_text(frame, digits=2))
     if len(frame := summary.similarities):
         caption = "Mean cosine over images, of attribution maps and of input gradients."
         title = "How alike the models are"
-        yield Table(
-            "similarity",
-            "Mechanism",
-            title,
-            caption,
-            frame,
-            _text(frame, 3),
-            not summary.record.cells,
-        )
+        shown, is_alone = as_text(frame, DisplayNames(summary.models), 3), not summary.record.cells
+        yield Table("similarity", "Mechanism", title, caption, frame, shown, is_alone)
 
 
 def _models(summary: Summary) -> Table:
@@ -233,31 +227,17 @@ def _models(summary: Summary) -> Table:
     ]
     frame = pd.DataFrame(rows, columns=columns)
     return Table(
-        "models", "Settings", "Models", "Tuning is precision x chunk size.", frame, _text(frame)
+        "models", "Settings", "Models", "Tuning is precision x chunk size.", frame, as_text(frame)
     )
 
 
 def all_tables(summary: Summary) -> list[Table]:
-    found = [*_audit(summary), *_regimes(summary), *_means(summary)]
-    found += [
-        _matrix(summary, *pair)
-        for pair in zip(summary.matrices, matrix_names(summary), strict=True)
-    ]
-    if summary.white_box:
-        numbers = _flat(white_box_by_name(summary))
-        counts = sorted({len(cell.images) for cell in summary.white_box})
-        images = " or ".join(f"{count:,}" for count in counts)
-        caption = f"Accuracy (%) on {images} images, under attacks crafted on the model itself."
-        shown = numbers.astype(object).map(show)
-        found.append(
-            Table(
-                "white-box",
-                "White-box",
-                "White-box robustness",
-                caption,
-                numbers,
-                shown,
-                not summary.audit,
-            )
-        )
-    return [*found, *_stages(summary), _claims(summary), *_mechanism(summary), _models(summary)]
+    """An audit's panel is a means to an end, so nothing is claimed or averaged about it."""
+    if summary.audit:
+        found = list(_audit(summary))
+    else:
+        found = [*leaderboard_tables(summary), *_regimes(summary), *_means(summary)]
+        found += _claims(summary)
+    names = file_names(summary.matrices)
+    found += [_matrix(summary, *pair) for pair in zip(summary.matrices, names, strict=True)]
+    return [*found, *_white_box(summary), *_stages(summary), *_mechanism(summary), _models(summary)]

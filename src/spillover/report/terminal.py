@@ -1,19 +1,21 @@
 """Results as tables on standard output."""
 
+import sys
+from collections.abc import Collection
+from typing import Any
+
 import pandas as pd
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from spillover.progress import show_duration
-from spillover.report.formats import numeric_columns
+from spillover.report.formats import cell_widths, column_blocks, numeric_columns
 from spillover.report.results import Results
-from spillover.report.tables import all_tables
-from spillover.report.wording import finding
 
-MOST_COLUMNS = 18
-MOST_ROWS = 80
+TONES = {"pass": "green", "fail": "red"}
 
 
 def console() -> Console:
@@ -23,32 +25,40 @@ def console() -> Console:
     return screen
 
 
-def print_table(shown: pd.DataFrame, title: str = "", caption: str = "") -> None:
-    screen, table = (
-        console(),
-        Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0)),
-    )
-    for column, numeric in zip(shown.columns, numeric_columns(shown), strict=True):
-        table.add_column(Text(column), justify="right" if numeric else "left", overflow="fold")
-    for row in shown.to_numpy():
-        table.add_row(*map(Text, row))
+def print_table(
+    shown: pd.DataFrame, title: str = "", caption: str = "", bold: Collection[tuple[int, int]] = ()
+) -> None:
+    """Columns of numbers that do not fit the screen go on below."""
+    screen, numeric = console(), numeric_columns(shown)
+    words = (max(map(cell_len, name.split()), default=0) for name in shown.columns)
+    widths = [*map(max, cell_widths(shown), words)]
+    can_split = all(numeric[1:])
+    blocks = column_blocks([w + 2 for w in widths], screen.width if can_split else sys.maxsize)
     if title:
         screen.print(f"\n{title}", style="bold", soft_wrap=True)
-    screen.print(table)
+    for block in blocks:
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+        for column in block:
+            justify: Any = "right" if numeric[column] else "left"
+            width = widths[column] if can_split and screen.is_terminal else None
+            table.add_column(
+                Text(shown.columns[column]), justify=justify, overflow="fold", width=width
+            )
+        for number, row in enumerate(shown.to_numpy()):
+            table.add_row(*(Text(row[c], "bold" * ((number, c) in bold)) for c in block))
+        screen.print(*[""] * (block is not blocks[0]), table)
     if caption:
         screen.print(caption, style="dim", soft_wrap=True)
 
 
 def print_results(results: Results) -> None:
-    for table in all_tables(results.summary):
-        if (
-            table.in_terminal
-            and table.shown.shape[1] <= MOST_COLUMNS
-            and len(table.shown) <= MOST_ROWS
-        ):
-            print_table(table.shown, table.title, table.caption)
-    lines = ["", *finding(results.summary), "", f"Report: {results.folder / 'report.html'}"]
-    console().print("\n".join(lines), soft_wrap=True)
+    for table in results.main_tables:
+        print_table(table.shown, table.title, table.caption, table.bold)
+    text = Text(f"\n{results.outline.to_text()}\n\nReport: {results.folder / 'report.html'}")
+    for point in results.outline.points:
+        if point.tone in TONES:
+            text.highlight_words([str(point)], TONES[point.tone])
+    console().print(text, soft_wrap=True)
 
 
 def print_estimate(jobs: pd.DataFrame) -> None:
