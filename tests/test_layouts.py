@@ -36,8 +36,8 @@ def test_an_audit_makes_three_statements_and_says_where_the_model_stands():
         "from 90.0% to 30.0% at 16/255",
         "to 20.0% at 4/255 and 2.0% at 16/255",
         "get 50.0% of their right answers wrong",
-        "more accuracy than 1 of 2 other models",
-        "less harm to others than 2 of 2",
+        "ranks 2 of 3 models for accuracy",
+        "ranks 1 of 3 for least harm",
         "with --limit 289",
     ):
         assert expected in text
@@ -49,6 +49,7 @@ def test_a_large_audit_with_every_gate_stays_under_600_words():
     gates = {"min_clean": 85, "min_resistance": 25, "max_propensity": 55, "max_regression": 1}
     gates |= {"min_white_box": 18, "white_box_eps": 4 / 255}
     text = first_screen(records.audited(MODEL | {"old": MODEL["net"]}, panel, **gates))
+    assert "with the weights at 4/255 is 20.0" in text
     assert text.count(" fails: ") == 9 and len(text.split()) < 600
 
 
@@ -80,8 +81,9 @@ def test_names_and_paths_stay_text_in_commands_and_markdown():
 def test_a_hardening_is_told_as_before_and_after():
     text = first_screen(records.hardened())
     assert (
-        "At 16/255, hardening took net's accuracy attacked without the weights from 20.0% to 70.0%, harm to "
-        "other models from 60.0% to 10.0%, and clean accuracy from 90.0% to 88.0% (within noise)."
+        "At 16/255, hardening took net's accuracy attacked without the weights from 20.0% to "
+        "70.0%, harm to other models from 60.0% to 10.0%, and clean accuracy from 90.0% to 88.0% "
+        "(within noise)."
     ) in text
     assert "fine-tunes it: its harm to other models goes from 10.0% to 40.0%" in text
     assert not re.search("reading these attacks|allowed|flatter", text)

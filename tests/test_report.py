@@ -50,6 +50,18 @@ def test_a_study_gets_the_papers_figures_and_a_rerun_drops_stale_ones(data, card
     assert {path.stem for path in Path("run/figures").glob("*.pdf")} == {"attributions", "mine"}
 
 
+def test_targeted_attacks_are_drawn_by_their_own_measure(data, cards):
+    results = spillover.transfer(
+        data, surrogates=cards[0], targets=cards[:2], attacks="fgsm,targeted=true", norm="l2",
+        eps=[0.8, 2], limit=8, out="run",
+    )  # fmt: skip
+    reached = results.table.groupby("role").targeted_success
+    for name, role in (("transfer-by-budget", "transfer"), ("white-box-l2", "white-box")):
+        drawn = results.figure(f"{name}-targeted").axes[0].lines[0].get_ydata()
+        assert drawn.tolist() == reached.get_group(role).tolist()
+    assert any("(goal)" in text.get_text() for text in results.figure("gallery").axes[0].texts)
+
+
 def test_users_names_stay_text(data):
     model = spillover.load_model(toys.matcher(), name=HOSTILE)
     results = spillover.transfer(

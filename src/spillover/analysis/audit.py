@@ -213,9 +213,10 @@ def _compared(model: _Audited, other: _Audited) -> Iterator[list[Any]]:
 def _gates(model: _Audited, audit: dict[str, Any]) -> Iterator[Gate]:
     budget = audit.get("white_box_eps") or 0
     stated = [kept for threat, kept in model.white_box.items() if abs(threat.eps - budget) < 1e-5]
+    norm: Norm = next((threat.norm for threat in model.white_box), "linf")
     accuracies = {
         "min_clean": (CLEAN, model.clean),
-        "min_white_box": (WHITE_BOX, stated[0] if stated else None),
+        "min_white_box": (f"{WHITE_BOX} at {Threat(norm, budget)}", stated[0] if stated else None),
         "min_resistance": (
             WORST_CASE,
             None if model.robust_worst_case is None else model.worst_case,

@@ -34,6 +34,12 @@ class Summary(Analysis):
     def regimes(self) -> pd.DataFrame:
         return regime_table(self)
 
+    @property
+    def pools_twins(self) -> bool:
+        """Whether an architecture has several kinds of AT model, which claims take as one twin."""
+        robust = self.regimes[self.regimes.training_eps > 0]
+        return bool((robust.groupby("arch").regime.nunique() > 1).any())
+
     @cached_property
     def similarities(self) -> pd.DataFrame:
         return mechanism.similarity_table(self)

@@ -47,8 +47,8 @@ def audit_bars(summary: Summary) -> Iterator[Plot]:
         yield Plot("propensity", "Scorecard", caption, Bars("right answers made wrong (%)", bars))
     if len(card.resistance):
         bars = [
-            Bar(short(name), TRAINING_SERIES.get(training), *estimate)
+            Bar(f"{short(name)} {training}".strip(), TRAINING_SERIES.get(training), *estimate)
             for name, training, *estimate in card.resistance.to_numpy()
         ]
-        caption = "Resistance, by surrogate. ST surrogates are blue, and AT ones orange."
+        caption = "Resistance, by surrogate."
         yield Plot("resistance", "Scorecard", caption, Bars("audited model's accuracy (%)", bars))

@@ -62,7 +62,9 @@ def training_types(summary: Summary) -> Iterator[Plot]:
 
 
 def architecture_trend(summary: Summary) -> Iterator[Plot]:
-    if summary.means.empty or (means := _main_means(summary, "kind")).trainings.nunique() < 2:
+    if summary.means.empty:
+        return
+    if (means := _main_means(summary, "kind")).surrogate_training.nunique() < 2:
         return
     matrix = summary.matrices[0]
     lines = [
@@ -154,7 +156,7 @@ def transfer_curves(summary: Summary) -> Iterator[Plot]:
             ]
             panels.append(Panel(behind(attack, defence), f"budget ({Threat(norm, 0).unit})", lines))
         shape = Lines(f"{measured.replace('_', ' ')} (%)", panels, True)
-        name = "transfer-by-budget" + "-targeted" * targeted
+        name = "transfer-by-budget" + "-targeted" * bool(targeted)
         yield Plot(name, "Transfer", "Mean transfer against the budget.", shape)
 
 
@@ -171,7 +173,7 @@ def dose(summary: Summary) -> Iterator[Plot]:
             caption = "Its robustness" if is_own else "What examples crafted on it leave,"
             caption += " against the training budget, as means over the seeds."
             shape = Lines(ylabel, [Panel(rows.arch.iloc[0], xlabel, lines)])
-            yield Plot(f"dose-{number}{'-robustness' * is_own}", "Regimes", caption, shape)
+            yield Plot(f"dose-{number}{'-robustness' * bool(is_own)}", "Regimes", caption, shape)
 
 
 def agreement(summary: Summary) -> Iterator[Plot]:

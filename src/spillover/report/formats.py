@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Collection, Sequence
+from itertools import count
 from typing import Any
 
 import pandas as pd
@@ -14,7 +15,7 @@ LATEX = {
     "*": "{*}", "→": r"$\to$", "†": r"$^\dagger$", "\n": " ", "\r": " ",
     **{char: f"\\{char}" for char in "&%$#_{}"},
 }  # fmt: skip
-# In characters: what a line of 12 cm holds in small type, once shrunk by a quarter at most.
+# In characters: what a line of 12 cm holds in small type, once shrunk by about a quarter.
 LATEX_LINE = 115
 
 
@@ -38,13 +39,18 @@ def show(value: Any, digits: int = 1) -> str:
 
 
 def column_blocks(widths: Sequence[int], room: int) -> list[list[int]]:
-    """Columns in groups that fit the room, each with the first column at its head."""
-    blocks = [[0]]
-    for column in range(1, len(widths)):
-        if blocks[-1][1:] and sum(widths[each] for each in (*blocks[-1], column)) > room:
-            blocks.append([0])
-        blocks[-1].append(column)
-    return blocks
+    """Columns in even groups that fit the room, each with the first column at its head."""
+
+    def packed(room: int) -> list[list[int]]:
+        blocks = [[0]]
+        for column in range(1, len(widths)):
+            if blocks[-1][1:] and sum(widths[each] for each in (*blocks[-1], column)) > room:
+                blocks.append([0])
+            blocks[-1].append(column)
+        return blocks
+
+    fewest = len(packed(room))
+    return next(blocks for least in count() if len(blocks := packed(least)) <= fewest)
 
 
 def cell_widths(shown: pd.DataFrame) -> list[int]:
@@ -72,7 +78,7 @@ def to_fitted_latex(shown: pd.DataFrame, bold: Collection[tuple[int, int]]) -> s
     """Tabulars no wider than the line, one below another. They need booktabs and graphicx."""
     widths, numeric, parts = cell_widths(shown), numeric_columns(shown), []
     head = [
-        rf"\rotatebox{{90}}{{{_latex(name)}}}" if column and len(name) > width + 3 else _latex(name)
+        rf"\rotatebox{{90}}{{{_latex(name)}}}" if column and len(name) > width + 1 else _latex(name)
         for column, (name, width) in enumerate(zip(shown.columns, widths, strict=True))
     ]
     rows = [

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from spillover.report.formats import markdown_text
+from spillover.report.formats import markdown_text, to_markdown
 from spillover.report.table import Table
 
 
@@ -52,10 +52,12 @@ class Outline:
             lines += [str(step), *[f"  {step.command}"] * bool(step.command)]
         return "\n".join(lines)
 
-    def to_markdown(self, *appendices: str) -> str:
+    def to_markdown(self, tables: Iterable[Table], notes: Iterable[str]) -> str:
         parts = [f"## {markdown_text(self.title)}", _markdown(self.answer)]
         parts.append("\n".join(f"- {_markdown(point)}" for point in self.points[1:]))
-        parts += [*appendices, "### What to do next" * bool(self.steps)]
+        for table in tables:
+            parts += [to_markdown(table.shown), markdown_text(table.caption)]
+        parts += [*map(markdown_text, notes), "### What to do next" * bool(self.steps)]
         for step in self.steps:
             fence = "`" * max([2, *map(len, re.findall("`+", step.command))]) + "`"
             parts += [_markdown(step), f"{fence}sh\n{step.command}\n{fence}" * bool(step.command)]

@@ -35,8 +35,8 @@ def write_report(summary: Summary, folder: Path) -> None:
     files = Written(folder)
     files.add(RESULTS, formats.to_csv(summary.results))
     if summary.audit:
-        shown = (formats.to_markdown(table.shown) for table in tables if table.in_terminal)
-        files.add(SUMMARY, outline.to_markdown(*shown, *map(formats.markdown_text, record.notes)))
+        main = [table for table in tables if table.in_terminal]
+        files.add(SUMMARY, outline.to_markdown(main, record.notes))
     _write_page(
         files, outline, _plots(summary), tables,
         notes=record.notes, environment=record.environment, settings=record.settings,

@@ -27,7 +27,7 @@ def _answers(record: Record, cell: Cell, count: int) -> list[str]:
     answers = []
     for index, found in enumerate(cell.predictions[:count]):
         name = record.classes[found] if found >= 0 else "no prediction"
-        is_goal = cell.goals is not None and found == cell.goals[index]
+        is_goal = cell.goals is not None and bool(found == cell.goals[index])
         answers.append(
             f"{'✓' if found == record.labels[index] else '✗'} {name}{' (goal)' * is_goal}"
         )

@@ -64,6 +64,7 @@ def _means(summary: Summary) -> Iterator[Table]:
         "capacity": "Transfer by capacity",
     }
     overall = (summary.means.by == "overall").sum()
+    surrogates = {cell.surrogate for matrix in summary.matrices for cell in matrix.pairs}
     for by, title in titles.items():
         numbers = summary.means[summary.means.by == by].drop(columns="by")
         if numbers.empty:
@@ -80,8 +81,9 @@ def _means(summary: Summary) -> Iterator[Table]:
         caption = "Means over pairs (%), with 95% intervals."
         caption += " Lower accuracy is stronger transfer." * bool(shown.accuracy.notna().any())
         section = "Transfer" if by in {"training", "overall"} else "Architecture"
-        if by != "overall" and len(numbers) <= overall:
-            # A breakdown into one group repeats the overall mean.
+        is_thin = section == "Architecture" and len(surrogates) == 1
+        if by != "overall" and (len(numbers) <= overall or is_thin):
+            # It would only repeat the overall mean, or the matrix.
             section = FILE_ONLY
         headline = (by, section) == ("training", "Transfer") and not summary.boards
         yield Table(f"means-{by}", section, title, caption, numbers, as_text(shown), headline)
@@ -124,7 +126,7 @@ def _claims(summary: Summary) -> Iterator[Table]:
         "verdict needs an interval that excludes zero and three or more units, with three in four "
         "agreeing. Units are twin architectures in claims 1 to 4."
     )
-    if len(summary.regimes):
+    if summary.pools_twins:
         caption += " There, all the AT models of one architecture count as one twin."
     title = "The paper's claims, on these models"
     yield Table("claims", "Claims", title, caption, numbers, as_text(shown))

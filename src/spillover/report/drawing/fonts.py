@@ -1,5 +1,6 @@
 """Installed fonts for the letters that matplotlib's own font lacks, such as Chinese."""
 
+import zlib
 from contextlib import suppress
 from functools import cache
 
@@ -32,5 +33,9 @@ def _lacking(file: str, letters: frozenset[str]) -> frozenset[str]:
 
 @cache
 def family_of(file: str) -> str:
-    font_manager.fontManager.addfont(file)
-    return FT2Font(file).family_name
+    """Registers the file for plain and bold text alike, whatever weight it has."""
+    family = f"spillover {zlib.crc32(file.encode())}"
+    for weight in (400, 700):
+        entry = font_manager.FontEntry(fname=file, name=family, weight=weight, size="scalable")
+        font_manager.fontManager.ttflist.append(entry)
+    return family

@@ -6,12 +6,24 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 from matplotlib.transforms import Bbox
 
-from spillover.report.drawing.style import GREY, INCHES, inches_for, marks, new_figure, short
-from spillover.report.shapes import Dots, Lines, Panel
+from spillover.report.drawing.style import (
+    GREY,
+    INCHES,
+    colour,
+    inches_for,
+    marks,
+    new_figure,
+    short,
+)
+from spillover.report.shapes import Dot, Dots, Lines, Panel
 
 PANEL_INCHES = (2.5, 2.0)
 # Where a point's name may go, in points from it: the nearest free place is taken.
-OFFSETS = [(side * 7, rise * 10) for rise in (0, 1, -1, 2, -2, 3, -3, 4, -4) for side in (1, -1)]
+OFFSETS = [
+    (side * (7 + 3 * abs(rise)), rise * 10)
+    for rise in (0, 1, -1, 2, -2, 3, -3, 4, -4)
+    for side in (1, -1)
+]
 
 
 def draw_lines(shape: Lines) -> Figure:
@@ -23,6 +35,8 @@ def draw_lines(shape: Lines) -> Figure:
     height = (2.8 if count == 1 else rows * PANEL_INCHES[1]) + 0.22 * -(-len(labels) // across)
     figure, entries = new_figure(width, height + 0.2), dict[str, Any]()
     for index, panel in enumerate(shape.panels, 1):
+        if index + columns <= count and panel.xlabel == shape.panels[index + columns - 1].xlabel:
+            panel = panel._replace(xlabel="")
         entries |= _panel(figure.add_subplot(rows, columns, index), shape, panel)
     (figure.supylabel if count > 1 else figure.axes[0].set_ylabel)(shape.ylabel)
     # The space keeps a name that starts with _ from being hidden.
@@ -52,7 +66,7 @@ def _panel(ax: Any, shape: Lines, panel: Panel) -> dict[str, Any]:
 
 
 def draw_dots(shape: Dots) -> Figure:
-    figure = new_figure(INCHES, max(3.4, 0.15 * len(shape.dots)))
+    figure = new_figure(INCHES, max(3.4, 0.17 * len(shape.dots)))
     ax: Any = figure.add_subplot()
     for dot in shape.dots:
         ax.plot(dot.x, dot.y, ms=6, clip_on=False, **marks(dot.series))
@@ -66,14 +80,15 @@ def draw_dots(shape: Dots) -> Figure:
     figure.draw_without_rendering()
     centres = ax.transData.transform([(dot.x, dot.y) for dot in shape.dots])
     taken = [Bbox([centre - 4, centre + 4]) for centre in centres]
-    for dot in shape.dots:
-        taken.append(_name(ax, short(dot.label, 24), (dot.x, dot.y), taken))
+    for dot in sorted(shape.dots, key=lambda dot: -dot.series):
+        taken.append(_name(ax, dot, taken))
     return figure
 
 
-def _name(ax: Any, label: str, point: tuple[float, float], taken: list[Bbox]) -> Bbox:
+def _name(ax: Any, dot: Dot, taken: list[Bbox]) -> Bbox:
     options = {"textcoords": "offset points", "va": "center", "size": 8.5, "in_layout": False}
-    text = ax.annotate(label, point, OFFSETS[0], **options)
+    point, ink = (dot.x, dot.y), colour(dot.series) if dot.series else "black"
+    text = ax.annotate(short(dot.label, 24), point, OFFSETS[0], color=ink, **options)
 
     def moved(offset: tuple[int, int]) -> Any:
         text.set(position=offset, ha="left" if offset[0] > 0 else "right")
@@ -84,6 +99,6 @@ def _name(ax: Any, label: str, point: tuple[float, float], taken: list[Bbox]) ->
         return box.x0 < ax.bbox.x0 or box.x1 > ax.bbox.x1, box.count_overlaps(taken)
 
     if (offset := min(OFFSETS, key=clashes))[1]:
-        leader = {"arrowstyle": "-", "lw": 0.5, "color": GREY, "shrinkA": 0, "shrinkB": 3}
+        leader = {"arrowstyle": "-", "lw": 0.5, "color": ink, "shrinkA": 0, "shrinkB": 3}
         ax.annotate("", point, offset, arrowprops=leader, **options)
     return moved(offset)  # type: ignore[no-any-return]

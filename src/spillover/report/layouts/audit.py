@@ -3,7 +3,7 @@
 from spillover.analysis.audit import AuditFigures
 from spillover.analysis.summary import Summary
 from spillover.report import audit_words as words
-from spillover.report.labels import DisplayNames, counted
+from spillover.report.labels import DisplayNames
 from spillover.report.layouts.advice import next_steps
 from spillover.report.outline import Block, Outline, Point
 from spillover.threat import Threat
@@ -33,17 +33,16 @@ def _meaning(threat: Threat) -> Point:
 
 
 def _standing(card: AuditFigures) -> list[Point]:
-    points = []
+    """A tie takes the worse rank."""
+    sentences = []
     if len(ranking := card.robustness_ranking) > 1:
-        weaker = (ranking < ranking[card.model]).sum()
-        points.append(
-            f"Attacked with the weights at {card.robust_threat}, it keeps more accuracy than "
-            f"{weaker or 'none'} of {counted(len(ranking) - 1, 'other model')}."
+        sentences.append(
+            f"Attacked with the weights at {card.robust_threat}, it ranks "
+            f"{(ranking >= ranking[card.model]).sum()} of {len(ranking)} models for accuracy."
         )
-    if len(card.propensities) > 1:
-        worse = (card.propensities.difference > 0).sum()
-        points.append(
-            f"It does less harm to others than {worse or 'none'} of "
-            f"{counted(len(card.propensities) - 1, 'other model')}."
+    if (count := len(card.propensities)) > 1:
+        sentences.append(
+            f"It ranks {(card.propensities.difference <= 0).sum()} of {count} for least harm to "
+            "others."
         )
-    return [Point(" ".join(points))] if points else []
+    return [Point(" ".join(sentences))] if sentences else []

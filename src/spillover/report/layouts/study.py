@@ -44,14 +44,13 @@ def outline(summary: Summary) -> Outline:
 
 
 def twins(summary: Summary) -> list[Point]:
-    """Not where an architecture has several AT models, which are no one twin."""
     parts = [
         f"{abs(row.effect):.1f} points {'less' if row.effect >= 0 else 'more'}{{}} on {targets} "
         f"targets ({{}}{row.verdict})"
         for row, targets in zip(summary.claims.head(2).itertuples(), ("AT", "ST"), strict=True)
         if row.verdict != NOT_TESTABLE
     ]
-    if not parts or len(summary.regimes):
+    if not parts or summary.pools_twins:
         return []
     first = parts[0].format(" accuracy than their standard (ST) twins", "the paper's claim is ")
     effects = ", and ".join([first, *(part.format("", "") for part in parts[1:])])
@@ -69,7 +68,12 @@ def _regimes(summary: Summary) -> list[Point]:
         line = ["measure", "attack", "norm", "eps"]
         main = rows.sort_values(["measure", "eps"], ascending=[True, False]).iloc[0]
         rows = rows[(rows[line] == main[line]).all(axis=1)].reset_index()
-        first, other = rows.iloc[0], rows.iloc[(rows.accuracy - rows.accuracy[0]).abs().idxmax()]
+        if len(rows) < 2:
+            continue
+        first, other = (
+            rows.iloc[0],
+            rows.iloc[(rows.accuracy[1:] - rows.accuracy[0]).abs().idxmax()],
+        )
         under = f"{main.attack} at {Threat(main.norm, main.eps)}"
         opening = f"Under white-box {under}, {main.arch} kept"
         if len(transfers):
