@@ -27,7 +27,8 @@ def tightened(cells: list[Cell], tables: Collection[Cell], labels: Indices) -> l
             rivals = [cell for cell in own if cell.eps == eps]
             largest = max(rivals, key=lambda cell: len(cell.images))
             found = _with_breaks(largest, [c for c in own if (c.eps or 0) <= eps], labels)
-            own_facts: dict[str, Any] = {"rms": None, "stages": {}, "doubts": []}
+            own_facts: dict[str, Any] = {"stages": {}, "doubts": []}
+            own_facts |= dict.fromkeys(("rms", "ssim", "seconds"))
             own_facts |= {cost: _total(rivals, cost) for cost in ("passes", "queries")}
             worst.append(replace(largest, attack=WORST, predictions=found, **own_facts))
     return cells + worst
