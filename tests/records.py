@@ -124,9 +124,9 @@ def audited(models, members=("standard", "robust"), **audit):
     return replace(record, labels=labels, audit=facts | audit)
 
 
-def hardened(**changes):
-    history = [(0, 90, 20, False), (200, 87, 66, True), (400, 83, 64, False)]
-    columns = ("updates", "held_out_accuracy", "held_out_transfer_accuracy", "best")
+def hardened(worst_case=70, **changes):
+    history = [(0, 90, 20, False), (1, 83, 68, False), (0.85, 87, 66, True)]
+    columns = ("share", "held_out_accuracy", "held_out_transfer_accuracy", "best")
     facts = {
         "gained": True,
         "allowed_clean_loss": 5,
@@ -138,7 +138,7 @@ def hardened(**changes):
             "adaptive": "tuned",
         },
     }
-    models = {"result": (88, 70, 10, 81), "net": (90, 20, 0, 36), "tuned": (89, 60, 0, 54)}
+    models = {"result": (88, worst_case, 10, 81), "net": (90, 20, 0, 36), "tuned": (89, 60, 0, 54)}
     return audited(models, hardening=facts | changes)
 
 

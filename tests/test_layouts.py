@@ -101,7 +101,7 @@ def test_a_hardening_owns_up_to_what_flatters_it():
 
 
 def test_a_hardening_that_gained_nothing_is_not_called_one():
-    text = first_screen(records.hardened(gained=False))
+    text = first_screen(records.hardened(worst_case=22))
     assert "Nothing was gained" in text and "hardening" not in text.lower()
 
 

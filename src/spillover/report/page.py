@@ -9,6 +9,7 @@ from typing import Any
 import jinja2
 
 from spillover.analysis.summary import Summary
+from spillover.files import write_atomically
 from spillover.models import trained_format
 from spillover.report import charts, formats
 from spillover.report.contents import all_plots as _plots
@@ -44,8 +45,11 @@ def write_report(summary: Summary, folder: Path) -> None:
 
 
 def rebuild_report(path: Path) -> Path:
-    """Of a run folder, or of a trained model."""
-    if trained_format.is_trained(path):
+    """Of a run folder, or of a trained or hardened model."""
+    if trained_format.is_trained(path) and (judging := path / trained_format.JUDGING).exists():
+        with trained_format.owned(path):
+            write_atomically(path / REPORT, rebuild_report(judging).read_bytes())
+    elif trained_format.is_trained(path):
         record = trained_format.read_finished(path)
         with trained_format.owned(path):
             write_training_report(record, path)

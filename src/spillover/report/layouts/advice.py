@@ -25,14 +25,13 @@ def next_steps(card: AuditFigures, settings: str) -> list[Point]:
     # Named models have classes for which there is a default panel, and the user's files may not.
     is_own = any(PurePath(member).is_absolute() for member in members)
     panel = [word for member in members if is_own for word in ("--panel", member)]
-    steps = []
+    steps, budget = [], ["--norm", "l2", "--eps", f"{card.eps:g}"] if card.norm == "l2" else []
     if needed := max((gate.images_needed or 0 for gate in card.gates), default=0):
         steps.append(Point(f"To settle the close gates, repeat this audit with --limit {needed}."))
     if card.robust_worst_case is None:
-        budget = ["--norm", "l2", "--eps", f"{card.eps:g}"] if card.norm == "l2" else []
         command = ["spillover", "audit", *given, *budget, "--train-panel", "--out", "runs/panel"]
         text = "To measure what is missing, train a panel on your images, as an attacker would."
         steps.append(Point(text, command=shlex.join(command)))
     text = "To lower the risk, fine-tune the model. The result is audited beside the original."
-    command = ["spillover", "harden", *given, *panel, "--out", "hardened"]
+    command = ["spillover", "harden", *given, *budget, *panel, "--out", "hardened"]
     return [*steps, Point(text, command=shlex.join(command))]

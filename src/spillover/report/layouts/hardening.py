@@ -1,6 +1,7 @@
 """Did hardening work? The audited model is the result, and the first of the others the original."""
 
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Any
 
 from spillover.analysis.audit import CLEAN, PROPENSITY, WHITE_BOX, WORST_CASE, AuditFigures
@@ -39,6 +40,12 @@ def _changes(card: AuditFigures, original: str) -> Iterator[tuple[str, str, Any]
         yield measure, name, _change(card, original, measure, threat.eps if threat else None)
 
 
+def _has_gained(summary: Summary, card: AuditFigures) -> bool:
+    """By the judges' measure. Held-out images saw only the models that it learnt from."""
+    row = _change(card, _original(summary), WORST_CASE)
+    return bool(row and row.difference_low > 0)
+
+
 def _from_to(row: Any) -> str:
     is_unsure = row.difference_low <= 0 <= row.difference_high
     return f"from {row.value:.1f}% to {row.audited:.1f}%" + " (within noise)" * bool(is_unsure)
@@ -47,7 +54,9 @@ def _from_to(row: Any) -> str:
 def _answer(card: AuditFigures, original: str, name: str, gained: bool) -> Point:
     if not gained:
         return Point(
-            f"{name} was not hardened, so keep the original.", "Nothing was gained", "fail"
+            f"the judges show no better worst case than {name}'s, so keep that.",
+            "Nothing was gained",
+            "fail",
         )
     *first, last = (
         f"{words.PLAIN[measure]} {_from_to(row)}"
@@ -98,15 +107,16 @@ def outline(summary: Summary, card: AuditFigures) -> Outline:
     facts, original, short = facts_of(summary), _original(summary), DisplayNames(summary.models)
     points = [*map(words.verdict_of, card.gates), *_checks(card, original, facts)]
     points += [*_training(card, facts, short), *words.cautions(card)]
-    title = f"{'Hardening of' if facts['gained'] else 'Attempt to harden'} {original}"
-    answer = _answer(card, original, short(original), facts["gained"])
+    gained = _has_gained(summary, card)
+    title = f"{'Hardening of' if gained else 'Attempt to harden'} {original}"
+    answer = _answer(card, original, short(original), gained)
     return Outline(title, answer, [Block(points=points, figures=["before-after"])], key=words.KEY)
 
 
 def plots(summary: Summary) -> Iterator[Plot]:
     if not ((facts := facts_of(summary)) and (card := summary.audit)):
         return
-    bars, after = [], "after" if facts["gained"] else "attempt"
+    bars, after = [], "after" if _has_gained(summary, card) else "attempt"
     for _, name, row in _changes(card, _original(summary)):
         bars.append(Bar("before", None, row and row.value, heading=name))
         bars += [Bar(after, 0, row.audited)] if row else []
@@ -118,7 +128,11 @@ def plots(summary: Summary) -> Iterator[Plot]:
     if history := facts.get("history"):
         curves = {"held_out_accuracy": "clean", "held_out_transfer_accuracy": "attacked"}
         caption = "Accuracy on images held out of the hardening."
-        if best := [row["updates"] for row in history if row.get("best")]:
-            caption += f" The best was after {best[-1]:,} updates."
-        shape = Lines("accuracy (%)", [history_panel("", history, "updates", curves)], True, True)
+        if best := [row["share"] for row in history if row.get("best")]:
+            caption += f" The chosen weights are {best[-1]:.0%} of the way to the fine-tuned ones."
+        label = "percent of the way"
+        history = sorted(
+            (row | {label: round(100 * row["share"])} for row in history), key=itemgetter(label)
+        )
+        shape = Lines("accuracy (%)", [history_panel("", history, label, curves)], True, True)
         yield Plot("hardening", "Training", caption, shape)
