@@ -16,6 +16,7 @@ from spillover.attacks.inputs import Budget, at_least_one, checked
 from spillover.attacks.iteration import Gradient, Part, iterate
 from spillover.attacks.norms import Ball, ball_around
 from spillover.engine.dice import Dice
+from spillover.engine.predicting import top_class
 from spillover.threat import Norm, Threat
 
 PGD_REACH = 2.5
@@ -48,11 +49,14 @@ def pgd_until_broken(
     Such examples transfer poorly, so they serve only to measure the model they were made on.
     """
     classifier, images, labels = checked(model, images, labels)
+    shape = tuple(images.shape[1:])
+    # Once, since each request for an engine compares every weight.
+    exact = classifier.runner.exact(classifier.engine(shape, len(images)), shape)
 
     def broken(ball: Ball, crafted: Tensor, labels: Tensor) -> Tensor:
         classifier.count_queries(len(crafted))
         scored = ball.rounded(crafted) if in_8_bits else crafted
-        return classifier.predict(scored, exact=True) != labels
+        return top_class(exact.logits(scored.to(classifier.device))).to(labels.device) != labels
 
     # On a random model, an early stop would be a lucky draw.
     stops = not classifier.nature(images.shape[1:]).random

@@ -35,7 +35,10 @@ def _settings(layers: list[nn.Module]) -> list[Any]:
         value
         for layer in layers
         for name, value in [("", type(layer)), *vars(layer).items()]
-        if name not in getattr(type(layer), "UNWATCHED", ("training",)) and _is_setting(value)
+        # Most of a layer's attributes are its tables of hooks.
+        if not isinstance(value, dict)
+        and name not in getattr(type(layer), "UNWATCHED", ("training",))
+        and _is_setting(value)
     ]
 
 
