@@ -39,7 +39,8 @@ def measure(name: str, data: str) -> None:
     with tempfile.TemporaryDirectory() as out:
         table = spillover.robustness(name, data, eps="2/255", out=out).table
     clean, left = table.accuracy.round(2)
-    record["test"] = {"images": int(table.n[0]), "clean": clean, "cascade": left, "eps": "2/255"}
+    record["test"] = {"images": int(table.n[0]), "clean": clean}
+    record["test"] |= {"attack": table.attack[1], "attacked": left, "eps": "2/255"}
     write_json(folder / trained_format.DESCRIPTION, record)
     print(name, record["test"], flush=True)
 

@@ -71,10 +71,12 @@ def test_shipped_models_are_twins_and_small(cli):
 
 def test_a_shipped_model_has_its_stated_accuracy(shared):
     name = "cifar10/resnet-small-at"
-    results = spillover.robustness(name, shared / "data/cifar10", eps="2/255", limit=400, out="run")
     stated = spillover.load_model(name).info.trained["test"]
+    results = spillover.robustness(
+        name, shared / "data/cifar10", attacks=stated["attack"], eps=stated["eps"], limit=400
+    )
     for row, value in zip(
-        results.table.itertuples(), (stated["clean"], stated["cascade"]), strict=True
+        results.table.itertuples(), (stated["clean"], stated["attacked"]), strict=True
     ):
         assert row.accuracy_low < value < row.accuracy_high
 

@@ -24,6 +24,8 @@ def catalogue() -> pd.DataFrame:
     rows += [row(name, arch, 1000, file) for name, (arch, file) in zoo.ROBUST.items()]
     for name, folder in zoo.shipped().items():
         record = trained_format.read_description(folder)
-        scores = "shipped: {clean:.1f}% clean, {pgd:.1f}% pgd 2/255".format(**record["test"])
+        scores = "shipped: {clean:.1f}% clean, {attacked:.1f}% {attack} {eps}".format(
+            **record["test"]
+        )
         rows.append(row(name, record["arch"], record["outputs"], scores))
     return pd.DataFrame(rows, columns=["name", "family", "params (M)", "size", "weights"])

@@ -121,6 +121,7 @@ class Crafting:
         # Reading a value waits for the device to finish.
         outcomes[-1].examples[0, 0, 0, 0].item()
         seconds = (time.perf_counter() - started) / len(outcomes)
+        measured: dict[str, Any] = {}
         for index, outcome in enumerate(outcomes):
             crafted = outcome.examples
             if not self.config.floats:
@@ -135,12 +136,33 @@ class Crafting:
                 "seconds": seconds,
             }
             if model and self.job.white_box:
-                own |= distortion(pixels, clean)
-                own["predictions"] = model.predict(crafted, True, self.config.seed).cpu().numpy()
+                measured = self._measured(model, crafted, pixels, clean, measured)
+                own |= measured
                 own["pixels"] = pixels[: GALLERY_IMAGES if rows.start == 0 else 0]
             else:
                 own |= {"pixels": pixels, "digest": hashlib.sha256(pixels.data).hexdigest()[:20]}
             yield from ((f"{name}-{index}", np.asarray(value)) for name, value in own.items())
+
+    def _measured(
+        self,
+        model: Classifier,
+        crafted: Tensor,
+        pixels: Pixels,
+        clean: Pixels,
+        last: dict[str, Any],
+    ) -> dict[str, Any]:
+        """Most images of a table are carried from its `last` budget, and are not measured again."""
+        new = np.arange(len(pixels))
+        if last and not model.nature(crafted.shape[1:]).random:
+            new = np.flatnonzero((pixels != last["pixels"]).any((1, 2, 3)))
+        if not len(new):
+            return last
+        predictions = model.predict(crafted[new], True, self.config.seed).cpu().numpy()
+        found = distortion(pixels[new], clean[new]) | {"predictions": predictions}
+        for name in found if last else ():
+            found[name], values = last[name].copy(), found[name]
+            found[name][new] = values
+        return found | {"pixels": pixels}
 
     def _labels(self, rows: range) -> Indices:
         """The true labels. In targeted mode the data's own goals, or else seeded wrong classes."""
