@@ -139,6 +139,19 @@ def test_an_image_whose_own_gradient_fails_gets_the_later_stages():
     assert outcome.stages["straight-through"] == (1, 1)
 
 
+def test_neither_a_flat_start_nor_a_flat_shard_passes_for_robust():
+    images, labels = (part[4:] for part in toys.tensors(12))
+
+    def stiff_nearby(net, x):
+        nearest = images[torch.cdist(x.flatten(1), images.flatten(1)).argmin(1)]
+        return net(nearest + F.softshrink(x - nearest, 0.02) + 0.01 * (x - nearest))
+
+    trusted, threats = {"doubts": [], "surrogates": []}, [Threat.of(0.01), Threat.of(0.08)]
+    for model in (Around(stiff_nearby), Around(MASKS["rounding"])):
+        outcomes = cascade_table(model, images, labels, threats, False, survey=trusted)
+        assert [int(standing(model, o.examples, labels).sum()) for o in outcomes] == [8, 0]
+
+
 def test_a_model_that_runs_forward_only_gets_a_figure_from_queries(data, monkeypatch):
     monkeypatch.setattr(white_box, "QUERIES", 5000)
     quantised = torch.ao.quantization.quantize_dynamic(toys.matcher(), {nn.Linear})

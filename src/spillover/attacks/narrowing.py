@@ -16,6 +16,8 @@ FIRST_STEPS, RIVAL_STEPS = 4, 3
 # Shares of the gap between the label and a rival. An image must close the first to meet its
 # rivals one by one. A pair is tried at a larger budget if in proportion it would close the second.
 HOPEFUL_IMAGE, HOPEFUL_PAIR = 0.3, 0.45
+# Gains can grow faster than the budget, so the proportion is trusted only this far.
+MOST_GROWTH = 2.01
 # A sound gradient's first step promises what the first steps gain, within this factor.
 FAITHFUL = 4.0
 BF16_ERROR = 2**-7
@@ -42,7 +44,7 @@ class Narrowing:
         self.error = logits.abs().amax(1) * BF16_ERROR * (subject.fast.tuning.dtype == "bf16")
         self.unfaithful = torch.zeros_like(search.standing)
         """The images whose gradient did not say what its steps would do."""
-        self._closed_per_budget = torch.full_like(logits, math.inf)
+        self._last_closed, self._last_budget = torch.zeros_like(logits), torch.zeros_like(logits)
 
     def run(self, search: Search, rows: Tensor, is_booked: bool = True) -> None:
         def stage(name: str, rows: Tensor) -> AbstractContextManager[None]:
@@ -77,7 +79,8 @@ class Narrowing:
         slope = self._slope or search.subject.slope(engine)
         reached = ascend(search, pairs, rung.steps, Falling, slope, engine, rung.exact)
         closed = self._closed(search, pairs, reached.margin)
-        self._closed_per_budget[pairs.rows, pairs.rivals] = closed / search.threat.eps
+        self._last_closed[pairs.rows, pairs.rivals] = closed
+        self._last_budget[pairs.rows, pairs.rivals] = search.threat.eps
         return reached
 
     def _closed(self, search: Search, pairs: Pairs, margin: Tensor) -> Tensor:
@@ -90,8 +93,10 @@ class Narrowing:
         return search.standing[pairs.rows] & (self._closed(search, pairs, margin) >= share)
 
     def _hopeful(self, search: Search, pairs: Pairs, share: float) -> Pairs:
-        expected = self._closed_per_budget[pairs.rows, pairs.rivals] * search.threat.eps
-        return pairs.of(~(expected < share) | self.unfaithful[pairs.rows])
+        growth = search.threat.eps / self._last_budget[pairs.rows, pairs.rivals]
+        expected = growth * self._last_closed[pairs.rows, pairs.rivals]
+        is_hopeless = (growth <= MOST_GROWTH) & (expected < share)
+        return pairs.of(~is_hopeless | self.unfaithful[pairs.rows])
 
     def _judge_faith(self, first: Reached) -> None:
         rows, promised = first.pairs.rows, first.promised

@@ -69,7 +69,9 @@ class Cascade:
 
     def go_further(self, doubts: list[Doubt], surrogates: list[str]) -> None:
         """With doubts about the model, on every image; otherwise where its gradient failed."""
-        doubted = (self.narrowing.unfaithful | bool(doubts)).nonzero()[:, 0]
+        doubted = (self.narrowing.unfaithful | bool(doubts or not self.has_gradient)).nonzero()[
+            :, 0
+        ]
         self._ascending(partial(self._other_stages, doubted, surrogates))
 
     def _other_stages(self, doubted: Tensor, surrogates: list[str], search: Search) -> None:
