@@ -68,6 +68,27 @@ def test_it_breaks_exactly_what_a_linear_model_allows(classes, norm):
         ).max() <= threat.eps + 1e-6
 
 
+def test_it_finds_a_rival_that_the_clean_logits_hide():
+    layer = nn.Linear(192, 5)
+    halves = torch.eye(2).repeat_interleave(96, 1) / 96
+    # Within 0.1, three likely rivals close half of their gap, and an unlikely one all of its own.
+    layer.weight.data = torch.stack(
+        [0 * halves[0], *[5 * halves[0]] * 3, 330 * halves[1] - 3 * halves[0]]
+    )
+    layer.weight.data[1:4] -= 1e-3 * halves[1]
+    layer.bias.data = torch.tensor([0.0, -1, -1, -1, -30]) - layer.weight.data.sum(1) / 2
+    model, images = nn.Sequential(nn.Flatten(), layer), torch.full((1, 3, 8, 8), 0.5)
+    trusted = {"doubts": [], "surrogates": []}
+    (outcome,) = cascade_table(model, images, [0], [Threat.of(0.1)], False, survey=trusted)
+    assert model(outcome.examples).argmax() == 4
+
+
+def test_an_image_that_is_wrong_only_by_chance_is_still_attacked():
+    images, labels = (part[4:] for part in toys.tensors(20))
+    model = Around(lambda net, x: net(x) + 10 * torch.randn(len(x), 4))
+    assert margin_of(model.inner(attacks.cascade(model, images, labels, 0.3)), labels).min() > 0
+
+
 def test_a_sound_gradient_costs_few_passes_and_budgets_share_them():
     network, images, labels = linear_problem(10, 200)
     middle = float(distances(network, images, labels, "linf").quantile(0.3))
