@@ -159,7 +159,8 @@ def test_the_guides_ci_job_reports_each_gate_and_fails_with_one(data, cli):
     toys.write_card(Path("model.toml"))
     assert program == "spillover" and publish["if"] == "always()"
     assert cli(*arguments).status == 0
-    failed = cli(*arguments, "--min-clean", 99)
+    arguments[arguments.index("--min-clean") + 1] = 99
+    failed = cli(*arguments)
     environment = os.environ | {"GITHUB_STEP_SUMMARY": "step.md"}
     subprocess.run(publish["run"], shell=True, check=True, env=environment)
     assert failed.status == 1

@@ -61,7 +61,7 @@ def test_a_hardened_model_resists_judges_that_it_never_met(world, monkeypatch):
     )
     Path("own.toml").write_text('factory = "leaning:build"\nweights = "own.ckpt"')
     results = spillover.harden("own.toml", "data.npz", out="hard", **world)
-    figures = results.scorecard.comparison.query("model == 'original'").set_index("measure")
+    figures = results.scorecard.comparison.query("model == 'own'").set_index("measure")
     assert figures.loc["worst case", ["value", "audited"]].tolist() == [0, 100]
     assert figures.audited["clean"] == 100 and set(results.scorecard.panel.member) == {"2", "3"}
     # Of 80 images that it did not train on, a third chose the weights.

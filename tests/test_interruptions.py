@@ -87,11 +87,13 @@ def start(out, patience=None, how=None):
         ended = os.waitpid(child, 0)
     return os.waitstatus_to_exitcode(ended[1])
 
+# A shell starts its background jobs with interrupts ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 began = time.monotonic()
 assert start("whole") == 0
 whole, dice, kills = time.monotonic() - began, random.Random(0), 0
 signals = [signal.SIGKILL, signal.SIGKILL, signal.SIGINT]
-while status := start("broken", whole * dice.uniform(0.03, 0.1 + kills / 25), signals[kills % 3]):
+while status := start("broken", whole * dice.uniform(0.1, 0.25 + kills / 40), signals[kills % 3]):
     assert status in (-9, -2, 130), status
     kills += 1
 print("kills", kills)

@@ -31,6 +31,7 @@ from spillover.threat import Norm
 from spillover.training import loop
 
 TRAINING, ADAPTIVE, OWN_KEYS = "training", "adaptive", "weights.safetensors"
+HARDENED = "hardened"
 
 
 @torch.inference_mode(False)
@@ -83,7 +84,8 @@ def _run(setup: Setup, folder: Path) -> Results:
             *setup.held_out_tensors(choosing.ATTACKED_IMAGES), setup.threat,
         )  # fmt: skip
         facts |= {"checks": {"label_leak": leak, "adaptive": ADAPTIVE}}
-        models = {"hardened": hardened, "original": setup.given}
+        name = "original" if setup.start.name in (HARDENED, ADAPTIVE) else setup.start.name
+        models = {HARDENED: hardened, name: setup.given}
         models[ADAPTIVE] = _named(setup, folder / ADAPTIVE)
         results = setup.judging(models, facts).run(folder / JUDGING)
         ranks.on_first(lambda: shutil.copyfile(results.folder / REPORT, folder / REPORT))
@@ -130,7 +132,7 @@ def _choose(setup: Setup, folder: Path) -> dict[str, Any]:
         "gained": history[-1]["best"],
         "allowed_clean_loss": allowed,
         "trained_against": [member.name for member in setup.teachers],
-        "trained_attacks": ["a few steps with momentum, half of them warped"],
+        "trained_attacks": ["short attacks, plain and warped,"],
         "history": history,
     }
     if not facts["gained"]:
