@@ -52,19 +52,19 @@ def test_smoothing_adds_noise_of_its_sigma():
 
 
 def test_one_crafting_serves_every_defence_and_controls_pass_through(data, cards, work):
-    Path("blanking.py").write_text("def blank(images):\n    return images * 0 + 0.5\n")
+    Path("wiping.py").write_text("def blank(images):\n    return images * 0 + 0.5\n")
     table = spillover.transfer(
-        data, surrogates=cards[0], targets=cards[:2], defence=["bit-depth,bits=3", "blanking:blank"],
+        data, surrogates=cards[0], targets=cards[:2], defence=["bit-depth,bits=3", "wiping:blank"],
         out="run", **FAST,
     ).table  # fmt: skip
     assert work.crafted.count("a") == 1
-    blanked = table[table.defence == "blanking:blank"]
+    blanked = table[table.defence == "wiping:blank"]
     assert set(blanked.accuracy) == {25} and set(blanked.success_rate.dropna()) == {0}
     own = table[(table.surrogate == "a") & (table.target == "a")].set_index("defence")
     assert own.role.to_dict() == {
         "": "white-box",
         "bit-depth": "transfer",
-        "blanking:blank": "transfer",
+        "wiping:blank": "transfer",
     }
 
 
