@@ -9,7 +9,6 @@ import toys
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 import spillover
 from spillover import SpilloverError, attacks
@@ -222,17 +221,9 @@ def test_a_model_without_a_gradient_is_refused(fault):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_no_step_reads_a_value_back_from_the_device(name):
-    class Reads(TorchFunctionMode):
-        count = 0
-
-        def __torch_function__(self, func, types, args=(), kwargs=None):
-            reading = {"item", "tolist", "nonzero", "cpu", "__bool__", "__float__", "__int__"}
-            self.count += getattr(func, "__name__", "") in reading
-            return func(*args, **(kwargs or {}))
-
     counts = []
     for steps in (2, 5):
-        with Reads() as reads:
+        with toys.Reads() as reads:
             options = {} if name == "fgsm" else {"steps": steps} | CHEAPER.get(name, {})
             BUILT_IN[name](toys.smooth_net(), *toys.tensors(2), 0.03, **options)
         counts.append(reads.count)

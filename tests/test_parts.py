@@ -8,7 +8,6 @@ import pytest
 import torch
 import toys
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 import spillover
 from spillover import SpilloverError, attacks
@@ -145,17 +144,9 @@ def test_every_member_of_an_ensemble_is_changed(name):
 
 @pytest.mark.parametrize("name", ["sgm+bpa+pna+tgr+ilpd", "patchout+bfa", "cfm"])
 def test_no_step_reads_a_value_back_from_the_device(name):
-    class Reads(TorchFunctionMode):
-        count = 0
-
-        def __torch_function__(self, func, types, args=(), kwargs=None):
-            reading = {"item", "tolist", "nonzero", "cpu", "__bool__", "__float__", "__int__"}
-            self.count += getattr(func, "__name__", "") in reading
-            return func(*args, **(kwargs or {}))
-
     counts = []
     for steps in (2, 4):
-        with Reads() as reads:
+        with toys.Reads() as reads:
             run(name, Hybrid(), *toys.tensors(2), steps=steps)
         counts.append(reads.count)
     assert counts[0] == counts[1] > 0

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 SIZE = 12
 CLASSES = ("ant", "bee", "cat", "dog")
@@ -58,3 +59,12 @@ def write_card(path, seed=0, extra=""):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(f'factory = "toys:matcher"\narguments = {{seed = {seed}}}\n{extra}\n')
     return path
+
+
+class Reads(TorchFunctionMode):
+    count = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        reading = {"item", "tolist", "nonzero", "cpu", "__bool__", "__float__", "__int__"}
+        self.count += getattr(func, "__name__", "") in reading
+        return func(*args, **(kwargs or {}))

@@ -105,10 +105,14 @@ class Narrowing:
         self.unfaithful[rows] |= ~(is_kept & (promised > 0))
 
 
+def _likeliest_wrong(logits: Tensor, labels: Tensor, count: int) -> Tensor:
+    others = logits.scatter(1, labels[:, None], -math.inf)
+    return others.topk(min(count, logits.shape[1] - 1)).indices
+
+
 def rivals_of(search: Search, rows: Tensor, logits: Tensor) -> Pairs:
     """From the clean images toward their likeliest wrong classes, the likeliest first."""
-    others = logits[rows].scatter(1, search.labels[rows, None], -math.inf)
-    rivals = others.topk(min(RIVALS, logits.shape[1] - 1)).indices
+    rivals = _likeliest_wrong(logits[rows], search.labels[rows], RIVALS)
     rows = rows.repeat(rivals.shape[1])
     return Pairs(rows, rivals.T.flatten(), search.ball.clean[rows])
 
@@ -116,9 +120,7 @@ def rivals_of(search: Search, rows: Tensor, logits: Tensor) -> Pairs:
 def restart(search: Search, logits: Tensor, rows: Tensor, steps: int, rivals: int = RIVALS) -> None:
     """APGD from a random start: toward any class, then toward each rival. It gives up on none."""
     subject = search.subject
-    others = logits.scatter(1, search.labels[:, None], -math.inf)
-    ranked = others.topk(min(rivals, logits.shape[1] - 1)).indices
-    for aims in (search.labels, *ranked.T):
+    for aims in (search.labels, *_likeliest_wrong(logits, search.labels, rivals).T):
         if not len(rows := search.left(rows)):
             return
         pairs = Pairs(

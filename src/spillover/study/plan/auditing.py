@@ -57,8 +57,9 @@ def audit_settings(
         loaded = load_model(roster.source_of(roster.names([model])[0]), device="cpu")
         return loaded, (3, *([loaded.size] * 2 if loaded.size else own_size))
 
-    has_gradient = [loaded.has_gradient(shape) for loaded, shape in map(examine, models)]
     gated, shape = examine(models[0])
+    has_gradient = [gated.has_gradient(shape)]
+    has_gradient += [other.has_gradient(own) for other, own in map(examine, models[1:])]
     panel, missing, train = with_trained_panels(panel), list[str](), []
     if backbones:
         table = {"arch": list(backbones), "pretrained": True, "eps": PANEL_BUDGET, "norm": "linf"}
