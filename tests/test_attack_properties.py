@@ -21,7 +21,7 @@ from spillover.threat import Threat
 # These refuse a linear model, or change what is best on one. test_parts.py covers them.
 UNLIKE = {"sgm", "bpa", "pna", "tgr", "ilpd", "bfa", "logit", "cfm", "patchout"}
 NAMES = sorted(BUILT_IN.keys() - {"autoattack", "cascade", "apgd", "square"} - UNLIKE)
-RESAMPLING = {"dim", "tim", "bsr", "mig-warp", "sia", "ops", "mumodig"}
+RESAMPLING = {"dim", "tim", "bsr", "mig-warp", "sia", "ops", "mumodig", "spill"}
 CHEAPER = {
     "mig": {"path_points": 3},
     "ops": {"samples": 3},
@@ -30,9 +30,13 @@ CHEAPER = {
 }
 
 
+def dial(name):
+    return "passes" if name == "spill" else "steps"
+
+
 def attack(name, model, images, labels, eps, **options):
     options = CHEAPER.get(name.removesuffix("-shared"), {}) | options
-    options |= {} if name == "fgsm" else {"steps": 4}
+    options |= {} if name == "fgsm" else {dial(name): 4}
     if name == "admix":
         options["pool"] = (toys.tensors(4)[0].to(images), torch.tensor([0, 1, 0, 1]))
     crafted = BUILT_IN[name](model, images, labels, eps, **options)
@@ -224,7 +228,7 @@ def test_no_step_reads_a_value_back_from_the_device(name):
     counts = []
     for steps in (2, 5):
         with toys.Reads() as reads:
-            options = {} if name == "fgsm" else {"steps": steps} | CHEAPER.get(name, {})
+            options = {} if name == "fgsm" else {dial(name): steps} | CHEAPER.get(name, {})
             BUILT_IN[name](toys.smooth_net(), *toys.tensors(2), 0.03, **options)
         counts.append(reads.count)
     assert counts[0] == counts[1] > 0

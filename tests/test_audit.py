@@ -234,3 +234,29 @@ def test_a_trained_panel_uses_the_models_classes_and_other_images(data, monkeypa
     )  # fmt: skip
     assert results.scorecard.n == 13 and len(results.scorecard.resistance) == 2
     assert results.summary.models["test_resnet-at"].trained["classes"] == list(toys.CLASSES[::-1])
+
+
+def test_members_meet_each_other_on_few_images_and_are_ranked_on_those(data, cards, monkeypatch):
+    monkeypatch.setattr("spillover.study.plan.schedule.RANKING_IMAGES", 24)
+    results = spillover.audit(cards[2], data, panel=cards[:2], **FAST, out="run")
+    table, rows = results.table, rights(results)
+    among = table.surrogate.isin(["a", "b"]) & table.target.isin(["a", "b"])
+    transfers = table.attack.isin(FAST["attacks"])
+    assert set(table.n[transfers & among]) == {24} and set(table.n[transfers & ~among]) == {64}
+    ranked = results.scorecard.propensities.set_index("surrogate").loc["a"]
+    first = rows.image[(rows.surrogate == "a") & (rows.target == "b") & (rows.attack == "fgsm")]
+    on_b = rows[(rows.target == "b") & rows.image.isin(first)]
+    broken = 100 * (
+        1 - on_b.groupby(["surrogate", "image"]).right.all().groupby("surrogate").mean()
+    )
+    assert [ranked.success_rate, ranked.audited] == pytest.approx([broken["a"], broken["c"]])
+    assert 0 < broken["c"] < 100
+
+
+def test_a_smaller_member_does_not_shrink_the_audited_models_images(data):
+    model = spillover.load_model(toys.matcher(), size=toys.SIZE)
+    member = spillover.load_model(
+        torch.nn.Sequential(torch.nn.Upsample(toys.SIZE), toys.matcher(1)), size=8
+    )
+    results = spillover.audit(model, data, panel=[member], **FAST, allow_chance=True)
+    assert f"size = {toys.SIZE}" in results.summary.record.settings

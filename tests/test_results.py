@@ -10,6 +10,7 @@ import records
 
 import spillover
 from spillover import SpilloverError
+from spillover.report.page import rebuild_report
 from spillover.report.scorecard import Scorecard
 
 
@@ -48,6 +49,8 @@ def test_each_figure_and_table_is_at_hand_by_name(results):
     assert points == [[[20, 65]], [[20, 15]]] and results.figure_names == ["cost-8"]
     assert results.figure()._repr_png_().startswith(b"\x89PNG")
     assert results.frame("leaderboard-8").equals(results.leaderboard())
+    rebuild_report(results.folder)
+    assert sorted(results.table_names) == sorted(f.stem for f in results.folder.glob("tables/*.csv"))
     with pytest.raises(SpilloverError, match="Did you mean 'cost-8'"):
         results.figure("cost")
 

@@ -341,10 +341,13 @@ def audit(
     dry_run: DryRun = False,
     panel: Annotated[list[str] | None, Option(metavar="MODEL", help="Repeats.")] = None,
     train_panel: Annotated[
-        bool, Option("--train-panel", help="Fine-tune ST and AT twins on part of the data.")
+        bool, Option("--train-panel", help="Train ST and AT twins on part of the data.")
     ] = False,
+    panel_minutes: Annotated[
+        float | None, Option(help="The time that --train-panel may take. Default 15.")
+    ] = None,
     backbone: Annotated[
-        list[str] | None, Option(metavar="ARCH", help="What --train-panel fine-tunes. Repeats.")
+        list[str] | None, Option(metavar="ARCH", help="What --train-panel trains. Repeats.")
     ] = None,
     min_resistance: Annotated[
         float | None, Option(metavar="PERCENT", help="Gate on the worst case.")

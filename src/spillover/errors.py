@@ -11,7 +11,7 @@ SWITCHES = {"allow_chance", "floats", "force", "lossy", "skip_corrupt", "train_p
 FLAG = re.compile(
     r"\bspillover [a-z]+ [^`\n]*"
     r"|(?<=[ (])--(?P<flag>allow-chance|class-order|data|defence|examples|floats|force|lossy|"
-    r"max-clean-loss|norm|out|panel|resize|size|skip-corrupt|train-panel)\b"
+    r"max-clean-loss|norm|out|panel-minutes|panel|resize|size|skip-corrupt|train-panel)\b"
 )
 
 

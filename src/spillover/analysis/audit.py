@@ -112,7 +112,7 @@ class _Audited:
         targets = panel.targets_for(*surrogates)
         if self.subject[1] or not targets or any(map(panel.is_masked, surrogates)):
             return []
-        return [panel.successes(surrogate, targets) for surrogate in surrogates]
+        return panel.successes(surrogates, targets)
 
     @cached_property
     def propensity(self) -> Estimate | None:

@@ -1,7 +1,7 @@
 """An audit's sets by pair of models, and what each member of the panel is measured to do."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, Literal
 
@@ -153,12 +153,13 @@ class Panel:
             )
         ]
 
-    def successes(self, surrogate: str, targets: list[str]) -> Array:
-        """For each image, a value whose mean is the mean success rate on the targets."""
-        each = []
-        for target in ((name, "") for name in targets):
-            after = self.right(self.sets(surrogate, target))
-            before = self.clean(target)[: len(after)]
-            each.append((before & ~after) / max(before.mean(), 1e-9))
-        shortest = min(map(len, each))
-        return np.mean([values[:shortest] for values in each], 0)  # type: ignore[no-any-return]
+    def successes(self, surrogates: Sequence[str], targets: list[str]) -> list[Array]:
+        """For each surrogate and image, a value whose mean is the mean success rate on the targets.
+
+        The images are those on which every pair was scored.
+        """
+        after = [[self.right(self.sets(s, (t, ""))) for t in targets] for s in surrogates]
+        count = min(len(each) for own in after for each in own)
+        before = np.stack([self.clean((target, ""))[:count] for target in targets])
+        shares = before / before.mean(1, keepdims=True).clip(1e-9)
+        return [(shares * ~np.stack([each[:count] for each in own])).mean(0) for own in after]

@@ -21,6 +21,7 @@ from spillover.attacks.integrated import (
 from spillover.attacks.iteration import Part, iterate
 from spillover.attacks.objectives import bfa, cfm, ilpd, logit
 from spillover.attacks.sign import fgsm, mi_fgsm, ni_fgsm, noise, pgd, pgd_paper, vmi_fgsm
+from spillover.attacks.spilling import spill
 from spillover.attacks.transformed import admix, bsr, dim, ops, patchout, sia, sim, ssa, tim
 from spillover.attacks.white_box import apgd, cascade, square
 
@@ -64,6 +65,7 @@ __all__ = [
     "sgm",
     "sia",
     "sim",
+    "spill",
     "square",
     "ssa",
     "tgr",

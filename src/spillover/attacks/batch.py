@@ -191,6 +191,12 @@ class Batch:
                     yield span, rows[span], found
         self.chunk.finish()
 
+    def logits(self, images: Tensor) -> Tensor:
+        """Without a gradient. They count as queries."""
+        self.model.count_queries(len(images))
+        with self._seeded():
+            return self.engine.logits(images).to(images.dtype)
+
     def _seeded(self, draw: int = 0) -> AbstractContextManager[None]:
         """A random model's draws."""
         if not self.is_random:

@@ -84,6 +84,7 @@ def iterate_budgets(
     norm: Norm = "linf",
     step_size: Budget | None = None,
     reach: float = 1.0,
+    fall: float = 0.0,
     momentum: float | None = None,
     random_start: bool = False,
     targeted: bool = False,
@@ -92,8 +93,9 @@ def iterate_budgets(
 ) -> list[Tensor]:
     """The last iterate for each budget. Directions are taken at the largest (Algorithm 1).
 
-    Without a `step_size`, the steps add up to `reach` times the budget. With `broken`, an image
-    stops at the first iterate for which `broken(ball, images, labels)` holds.
+    Without a `step_size`, the steps add up to `reach` times the budget. They shrink evenly from
+    `1 + fall` to `1 - fall` times their mean. With `broken`, an image stops at the first iterate
+    for which `broken(ball, images, labels)` holds.
     """
     model, images, labels = checked(model, images, labels)
     at_least_one(steps=steps)
@@ -130,8 +132,9 @@ def iterate_budgets(
                     iterates, balls = [batch.current], [batch.ball]
                     if not len(left):
                         break
+                share = 1 + fall * (1 - (2 * batch.step + 1) / steps)
                 iterates = [
-                    ball.step(x, heading, size)
+                    ball.step(x, heading, share * size)
                     for x, size, ball in zip(iterates, sizes, balls, strict=True)
                 ]
             for result, last in zip(results, iterates, strict=True):

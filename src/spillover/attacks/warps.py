@@ -13,25 +13,29 @@ from spillover.attacks.norms import per_image
 from spillover.engine.dice import Dice
 
 
-def sampled(images: Tensor, grid: Tensor) -> Tensor:
+def sampled(images: Tensor, grid: Tensor, **how: str) -> Tensor:
     if images.is_mps and images.requires_grad:
         # Older releases of torch have no backward pass for it there.
-        return sampled(images.cpu(), grid.cpu()).to(images.device)
-    return F.grid_sample(images, grid, align_corners=False)
+        return sampled(images.cpu(), grid.cpu(), **how).to(images.device)
+    return F.grid_sample(images, grid, align_corners=False, **how)
 
 
-def _resample(images: Tensor, matrices: Tensor) -> Tensor:
+def resampled(images: Tensor, matrices: Tensor, **how: str) -> Tensor:
     grid = F.affine_grid(matrices, list(images.shape), align_corners=False)
-    return sampled(images, grid)
+    return sampled(images, grid, **how)
+
+
+def turned(angle: Tensor, wide: Tensor, tall: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """The matrices of a rotation, a zoom of each axis, and a shift."""
+    cos, sin = angle.cos(), angle.sin()
+    return _matrices(wide * cos, -wide * sin, x, tall * sin, tall * cos, y)
 
 
 def affine(dice: Dice, views: int, strength: float) -> ViewFunction:
-    """Rotation, a zoom of each axis, and a shift."""
     angle, zoom_x, zoom_y, x, y = (dice.signed(views, 5) * strength).unbind(-1)
-    cos, sin = (angle * math.radians(16)).cos(), (angle * math.radians(16)).sin()
     wide, tall = (0.24 * zoom_x).exp(), (0.24 * zoom_y).exp()
-    matrices = _matrices(wide * cos, -wide * sin, 0.16 * x, tall * sin, tall * cos, 0.16 * y)
-    return lambda images, row, view: _resample(images, matrices[row, view])
+    matrices = turned(angle * math.radians(16), wide, tall, 0.16 * x, 0.16 * y)
+    return lambda images, row, view: resampled(images, matrices[row, view])
 
 
 def _matrices(*entries: Tensor) -> Tensor:
@@ -123,8 +127,8 @@ def moved(images: Tensor, dice: Dice, moves: tuple[Move, ...], chosen: Tensor) -
         pixel, roll = (along + 1) * length / 2, (share * length).floor()[:, None, None]
         pixel = (pixel.floor() + 0.5).where(snaps, pixel)
         axes.append(((pixel - roll) % length).where(roll > 0, pixel) * 2 / length - 1)
-    resampled = sampled(images, torch.stack(axes, -1))
-    return _padded(resampled, dice, move["growth"]) * per_image(move["gain"])
+    shifted = sampled(images, torch.stack(axes, -1))
+    return _padded(shifted, dice, move["growth"]) * per_image(move["gain"])
 
 
 def random_move(images: Tensor, dice: Dice) -> Tensor:

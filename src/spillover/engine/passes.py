@@ -22,7 +22,7 @@ Forward = Callable[[Tensor], Tensor]
 Loss = Callable[[Tensor, Tensor], Tensor]
 T = TypeVar("T")
 
-CPU_SIZES, CUDA_SIZES = 8, 4
+SIZES = 4
 CPU_FEWEST = 8
 
 
@@ -117,8 +117,7 @@ class Engine:
 
     def _filled(self, rows: Tensor) -> Tensor:
         """Each new batch size costs a compilation of every kernel, so sizes are rounded up."""
-        sizes = 1 if self.tuning.compiled else CUDA_SIZES if rows.is_cuda else CPU_SIZES
-        step = max(1, self.chunk // sizes)
+        step = self.chunk if self.tuning.compiled else max(1, self.chunk // SIZES)
         if rows.is_cpu:
             # The last steps of a white-box attack meet only a few images.
             step = min(step, max(CPU_FEWEST, 1 << (len(rows) - 1).bit_length()))

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 from spillover.engine import devices
 from spillover.engine.graphs import REHEARSALS
-from spillover.engine.passes import CUDA_SIZES, Engine, Pass, Shape, Tuning, probe_images
+from spillover.engine.passes import SIZES, Engine, Pass, Shape, Tuning, probe_images
 from spillover.files import key_of, write_json
 from spillover.progress import say
 
@@ -152,7 +152,7 @@ def _fastest(model: Tunable, shape: Shape, rivals: list[Engine]) -> Engine:
 def _chunk_that_fits(model: Tunable, tuning: Tuning, shape: Shape) -> int:
     """The largest power of two whose activations fill at most half of the free memory."""
     engine = model.engine_for(tuning)
-    device, count = model.device, max(1, engine.chunk // CUDA_SIZES)
+    device, count = model.device, max(1, engine.chunk // SIZES)
     before = torch.cuda.memory_allocated(device)
     torch.cuda.reset_peak_memory_stats(device)
     try:

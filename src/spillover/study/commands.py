@@ -1,6 +1,8 @@
 """The commands as Python functions. Their `settings` are other top-level keys of a study file."""
 
+import math
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +11,16 @@ from spillover.data.sampling import skipped_notes
 from spillover.data.sources import open_data
 from spillover.engine.devices import Precision, choose_device
 from spillover.errors import SpilloverError
+from spillover.files import key_of
 from spillover.models.architectures import find_architecture
 from spillover.progress import say, show_duration, shown
 from spillover.report.page import rebuild_report
 from spillover.report.results import Results
+from spillover.store.run_folder import RunFolder
 from spillover.study.arguments import Budget, Data, Folder, Model, Named, Several, stated, taken
 from spillover.study.fine_tuning import CHECK_KEYS, plan_from
-from spillover.study.plan.auditing import BACKBONES, audit_settings
+from spillover.study.plan import own_panel
+from spillover.study.plan.auditing import audit_settings
 from spillover.study.plan.config import StudyConfig
 from spillover.study.study import Study
 from spillover.threat import Norm
@@ -149,17 +154,35 @@ def audit_study(
     *,
     panel: Several[Model] = (),
     train_panel: bool | Sequence[str] = False,
+    panel_minutes: float | None = None,
+    out: Folder | None = None,
     **settings: Any,
 ) -> Study:
-    """The study that `audit` runs."""
-    backbones = BACKBONES if train_panel is True else train_panel or ()
+    """The study that `audit` runs. `out` keeps the plan of a panel that it trains."""
+    if panel_minutes is not None and not (train_panel and 0 < panel_minutes < math.inf):
+        raise SpilloverError("--panel-minutes is a time above 0, and goes with --train-panel.")
     transfer, gates = taken(settings, "attacks", "eps"), taken(settings, *AUDIT_KEYS)
     if isinstance(transfer.get("eps"), list | tuple) and len(transfer["eps"]) > 1:
         raise SpilloverError("An audit transfers at one budget. For several, use `transfer`.")
     models = model if isinstance(model, list | tuple) else [model]
-    backbones = [backbones] if isinstance(backbones, str) else backbones
+    named = [] if isinstance(train_panel, bool) else train_panel
+    wanted = [named] if isinstance(named, str) else list(named), panel_minutes or own_panel.MINUTES
+
+    def to_train(config: StudyConfig, side: int) -> dict[str, Any]:
+        decide = partial(own_panel.panel_table, config, side, *wanted)
+        if out is None:
+            return decide()
+        # Another timing would give another plan, and so a new panel.
+        folder, images = RunFolder(Path(out).expanduser()), len(open_data(data, "train").names)
+        with folder.owned():
+            folder.mark()
+            return dict(folder.remember(f"panel-{key_of(images, side, wanted)}", decide))
+
+    settings |= {"data": data}
     return Study(
-        **audit_settings(models, settings | {"data": data}, panel, backbones, transfer, gates)
+        **audit_settings(
+            models, settings, panel, to_train if train_panel else None, transfer, gates
+        )
     )
 
 
@@ -170,6 +193,7 @@ def audit(
     out: Folder | None = None,
     panel: Several[Model] = (),
     train_panel: bool | Sequence[str] = False,
+    panel_minutes: float | None = None,
     min_resistance: float | None = None,
     max_propensity: float | None = None,
     min_clean: float | None = None,
@@ -192,14 +216,14 @@ def audit(
     """What a model resists and what it lets others attack. Thresholds are in percent.
 
     Further models in a list stand beside the first, which alone is gated. `train_panel` is True,
-    or the names of the backbones to fine-tune.
+    or the names of the backbones to train, in about `panel_minutes` (15).
 
     >>> audit("cifar10/resnet-small-at", "CIFAR10", limit=100, min_clean=70).scorecard.passed
     """
     given = stated(locals(), STUDY_KEYS)
     how = taken(given, "out", "progress")
     with shown(progress):
-        study = audit_study(**given)
+        study = audit_study(**given, out=out)
         if progress and not (out and (Path(out).expanduser() / "jobs").exists()):
             say(f"This audit takes about {show_duration(study.estimate().seconds.sum())}.")
     return study.run(**how)

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from spillover.models.classifier import Classifier
 from spillover.models.loading import check_class_count, load_model
 from spillover.progress import say
 from spillover.study.plan.config import StudyConfig
+from spillover.study.plan.own_panel import member_names
 from spillover.study.plan.roster import Roster
 from spillover.threat import LEVELS, Threat
 
@@ -27,18 +28,15 @@ IMAGES = 1000
 FEW_IMAGES = 128
 WHITE_BOX_LEVELS = (1, 2, 4, 8, 16)
 LEAST_ROBUST_LEVELS = 4
-# None wins everywhere, so each image takes the worst of them.
-TRANSFER_ATTACKS = ["mig-warp", "mig-fast", "pgd-paper"]
+TRANSFER_ATTACKS = ["spill,passes=20"]
 IMAGENET_PANEL = (*zoo.PAPER_SURROGATES, "robust/resnet18-eps4", "robust/resnet50-eps4")
-BACKBONES = ("resnet18.a1_in1k", "mobilenetv2_100.ra_in1k")
-PANEL_BUDGET = 4 / 255
 
 
 def audit_settings(
     models: Sequence[Any],
     settings: dict[str, Any],
     panel: Any,
-    backbones: Sequence[str],
+    to_train: Callable[[StudyConfig, int], dict[str, Any]] | None,
     transfer: dict[str, Any],
     gates: dict[str, Any],
 ) -> dict[str, Any]:
@@ -61,10 +59,10 @@ def audit_settings(
     has_gradient = [gated.has_gradient(shape)]
     has_gradient += [other.has_gradient(own) for other, own in map(examine, models[1:])]
     panel, missing, train = with_trained_panels(panel), list[str](), []
-    if backbones:
-        table = {"arch": list(backbones), "pretrained": True, "eps": PANEL_BUDGET, "norm": "linf"}
-        train = [table | {"size": settings.get("size")}]
-        panel += [f"{arch}-{twin}" for arch in backbones for twin in ("st", "at")]
+    if to_train:
+        side = config.size or min(*shape[1:], *own_size)
+        train = [ranks.on_first(lambda: to_train(config, side))]
+        panel += member_names(train[0])
     elif not panel:
         panel, missing = ranks.on_first(lambda: default_panel(gated, listing, shape))
 

@@ -54,10 +54,10 @@ def _look_at_data(schedule: Schedule) -> _Data:
     return _Data(training, evaluation, first.shared_size)
 
 
-def _count(available: int | None, limit: int | None) -> int:
-    if available is None and limit is None:
+def _count(available: int | None, *limits: int | None) -> int:
+    if available is None and not any(limits):
         raise SpilloverError("An estimate needs --data, or a `limit` in every table.")
-    return min(filter(None, (available, limit)))
+    return min(filter(None, (available, *limits)))
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def _speed_of(model: Classifier, side: int) -> _Speed:
 
 
 @cache
-def _training_speed(
+def training_speed(
     arch: str, size: int, batch_size: int, bf16: bool, device: torch.device
 ) -> tuple[float, int]:
     """Seconds per image, and the number of parameters."""
@@ -147,7 +147,7 @@ class _Estimator:
         passes = images * recipe.epochs * options.replays * passes_per_update(model.method, options)
         device = self.device
         bf16 = self.config.precision != "fp32" and has_native_bf16(device)
-        seconds, parameters = _training_speed(model.arch, size, recipe.batch_size, bf16, device)
+        seconds, parameters = training_speed(model.arch, size, recipe.batch_size, bf16, device)
         return ["train", name, images, passes, 4 * WEIGHT_FILES * parameters, passes * seconds]
 
     def rows(self) -> list[list[Any]]:
@@ -175,7 +175,7 @@ class _Estimator:
         scored = dict.fromkeys(schedule.models, 0)
         for target, limit in schedule.clean if available or not schedule.imports else []:
             scored[target] = max(scored[target], _count(available, limit))
-        sets = [(r.targets, _count(available, r.job.limit)) for r in set(schedule.rows)]
+        sets = [(r.targets, _count(available, r.job.limit, r.scored)) for r in set(schedule.rows)]
         for row in schedule.imports:
             for path in sets_in(Path(row.examples.path).expanduser()):
                 sets.append((row.targets, _count(len(open_set(path)[0].names), row.limit)))

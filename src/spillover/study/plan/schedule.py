@@ -13,6 +13,9 @@ from spillover.study.plan.config import Examples, Robustness, StudyConfig, Trans
 from spillover.study.plan.roster import Roster
 from spillover.threat import Threat
 
+# What one member of an audit's panel does to another only ranks the audited model among them.
+RANKING_IMAGES = 256
+
 
 class Model(NamedTuple):
     """A model of the roster, behind the defences with these labels."""
@@ -66,6 +69,8 @@ class Row:
     threat: Threat
     targets: tuple[Model, ...]
     export: bool = False
+    scored: int | None = None
+    """They score only this many of its first images."""
 
 
 @dataclass(frozen=True)
@@ -107,7 +112,8 @@ class Schedule:
         self._fronts = list(dict.fromkeys([(), *((self._labels[d.key],) for d in stated)]))
         audit, names = config.audit, self.roster.names
         audited = names([audit.model, *audit.others]) if audit else []
-        self._stays_bare = set(names(audit.panel if audit else ())) - set(audited)
+        self.audited = [Model(name) for name in audited]
+        self._only_in_panel = set(names(audit.panel if audit else ())) - set(audited)
         for transfer in config.transfer:
             self._add_transfer(transfer)
         for robustness in config.robustness:
@@ -126,7 +132,7 @@ class Schedule:
         return tuple(
             Model(name, first + front)
             for name in names
-            for front in ([()] if name in self._stays_bare else self._fronts)
+            for front in ([()] if name in self._only_in_panel else self._fronts)
         )
 
     def _add_transfer(self, table: Transfer) -> None:
@@ -149,7 +155,14 @@ class Schedule:
                 if table.export and attack.jpeg:
                     raise SpilloverError("Crafted sets are written lossless. Leave out `jpeg`.")
                 job = Job(Model(surrogate), attack, self._threats(table), limit)
-                self.rows += rows_of(job, self._defended(names, attack.jpeg), table.export)
+                targets = self._defended(names, attack.jpeg)
+                ranked = tuple(t for t in targets if {surrogate, t.name} <= self._only_in_panel)
+                self.rows += rows_of(
+                    job, tuple(t for t in targets if t not in ranked), table.export
+                )
+                self.rows += [
+                    replace(r, scored=RANKING_IMAGES) for r in rows_of(job, ranked) if ranked
+                ]
 
     def _add_robustness(self, table: Robustness) -> None:
         limit = self.config.images_for(table.limit)

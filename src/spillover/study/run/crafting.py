@@ -4,7 +4,6 @@ import hashlib
 import json
 import time
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -228,13 +227,21 @@ class Crafting:
 
     def set_for(self, row: Row) -> ImageSet:
         folder, job, index = self.workspace.folder, self.job, self.job.threats.index(row.threat)
+        scored = min(self.count, row.scored or self.count)
 
         def read(rows: range, *names: str) -> dict[str, Any]:
             found = folder.read(self.key, self.sample.key(rows), *(f"{n}-{index}" for n in names))
             return {name.rpartition("-")[0]: array for name, array in found.items()}
 
-        def load(rows: range) -> list[Pixels]:
-            return [read(rows, "pixels")["pixels"]]
+        def piece(rows: range, digest: str) -> Piece:
+            kept = rows[: scored - rows.start]
+            key = digest if kept == rows else f"{digest}-{len(kept)}"
+            return Piece(
+                key,
+                rows.start,
+                np.array(kept),
+                lambda: [read(rows, "pixels")["pixels"][: len(kept)]],
+            )
 
         facts = "digest", "passes", "queries", "stages", "doubts", "predictions", "seconds"
         distances = "squares", "ssim"
@@ -254,8 +261,9 @@ class Crafting:
                 stages[stage] = np.add(stages.get(stage, 0), counts).tolist()
         return ImageSet(
             [
-                Piece(str(shard.get("digest")), rows.start, np.array(rows), partial(load, rows))
+                piece(rows, str(shard.get("digest")))
                 for rows, shard in zip(self.shards, stored, strict=True)
+                if rows.start < scored
             ],
             row.targets,
             job.attack.label if job.attack else NOISE,
@@ -264,7 +272,7 @@ class Crafting:
             self.workspace.lineup.info[job.model] if job.model else None,
             each_image("passes"),
             each_image("queries"),
-            self._labels(range(self.count)) if job.attack and job.attack.targeted else None,
+            self._labels(range(scored)) if job.attack and job.attack.targeted else None,
             row,
             gathered("predictions"),
             measured or None,
