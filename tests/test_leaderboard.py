@@ -164,3 +164,9 @@ def test_a_set_keeps_its_seconds_and_an_older_one_has_none(data, cards, work, mo
     work.crafted.clear()
     board = run().leaderboard()
     assert not work.crafted and board.seconds.isna().all() and board.ssim[0] == ssim["fgsm", "b"]
+
+
+def test_clean_errors_can_count_as_successes():
+    record = records.rivals({"pgd": {"a": 40, "b": 90}, "dim": {"a": 10, "b": 50}}, {"a": 50})
+    board = records.opened(replace(record, count_clean_errors=True), Path("run")).leaderboard()
+    assert board[["success_rate", "a", "b"]].to_numpy().tolist() == [[70, 90, 50], [35, 60, 10]]

@@ -50,7 +50,9 @@ def test_each_figure_and_table_is_at_hand_by_name(results):
     assert results.figure()._repr_png_().startswith(b"\x89PNG")
     assert results.frame("leaderboard-8").equals(results.leaderboard())
     rebuild_report(results.folder)
-    assert sorted(results.table_names) == sorted(f.stem for f in results.folder.glob("tables/*.csv"))
+    assert sorted(results.table_names) == sorted(
+        f.stem for f in results.folder.glob("tables/*.csv")
+    )
     with pytest.raises(SpilloverError, match="Did you mean 'cost-8'"):
         results.figure("cost")
 

@@ -1,10 +1,15 @@
 """Study files, presets and estimates."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
+import timm
+import torch
+import torchvision
 import toys
+from torch import nn
 
 import spillover
 from spillover import SpilloverError, Study
@@ -111,6 +116,33 @@ def test_a_dry_run_prints_costs_and_writes_nothing(cli):
     result = cli("run", "demo", "--dry-run", "--out", "run", "--set", 'only=["vit-small"]')
     assert result.status == 0 and not Path("run").exists()
     assert all(word in result.out for word in ("vit-small-at", "passes", "MB", "total"))
+
+
+def test_the_transferattack_preset_runs_its_protocol(monkeypatch):
+    """Each of its eight networks is replaced by a tiny one, and what was asked for is noted."""
+    asked = []
+
+    def tiny(name, *_, **options):
+        asked.append((name.partition(".")[0], options.get("weights")))
+        torch.manual_seed(len(name))
+        network = nn.Sequential(nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(48, 1000))
+        network.num_classes = 1000
+        return network
+
+    monkeypatch.setattr(timm, "create_model", tiny)
+    for name in ("resnet50", "vgg16", "mobilenet_v2", "inception_v3"):
+        monkeypatch.setattr(torchvision.models, name, partial(tiny, name))
+    data = (
+        np.random.default_rng(0).integers(256, size=(4, 299, 299, 3), dtype=np.uint8),
+        [0, 1, 2, 3],
+    )
+    changes = {"data": data, "allow_chance": True, "transfer.0.passes": 2}
+    results = Study.from_file("transferattack", changes).run("run")
+    assert {("resnet50", "IMAGENET1K_V2"), ("vgg16", "IMAGENET1K_V1")} <= set(asked)
+    assert len({name for name, _ in asked}) == 8
+    board = results.leaderboard()
+    assert (board.success_rate == 100 - board.accuracy).all() and set(board.eps) == {16 / 255}
+    assert "error rate" in results.finding
 
 
 def test_the_public_preset_needs_no_training():

@@ -408,7 +408,7 @@ def harden(
         list[str] | None, Option(metavar="MODEL", help="Default: half of the panel. Repeats.")
     ] = None,
     max_clean_loss: Annotated[float | None, Option(metavar="POINTS", help="Default 3.")] = None,
-    updates: Annotated[int | None, Option(help="Of the weights. Default 4,000.")] = None,
+    updates: Annotated[int | None, Option(help="Of the weights. Default 3,500.")] = None,
     learning_rate: float | None = None,
     no_flip: Annotated[bool, Option("--no-flip", help="For digits and text.")] = False,
     eps: Annotated[str | None, Option(metavar="E", help="Default 8/255.")] = None,

@@ -61,6 +61,8 @@ class Board:
         cells = [cell for entry in entries for cell in entry.cells(shared)]
         self.images = reduce(np.intersect1d, {c.images.tobytes(): c.images for c in cells}.values())
         self.threat, self.measured = cells[0].threat, success_of(cells[0])
+        if analysis.record.count_clean_errors and not self.targeted:
+            self.measured = "error_rate"
         self.places = [
             place
             for place in shared

@@ -13,7 +13,7 @@ from spillover.models.info import ModelInfo
 from spillover.store.record import Array, Cell, Record
 from spillover.threat import Threat
 
-Measured = Literal["accuracy", "success_rate", "targeted_success"]
+Measured = Literal["accuracy", "success_rate", "error_rate", "targeted_success"]
 UNKNOWN = "unknown"
 
 
@@ -84,6 +84,8 @@ class Analysis:
             before = self._control(cell, "clean")
             hits = ~hits
             counts &= before is not None and before == self.record.labels[cell.images]
+        elif measured == "error_rate":
+            hits = ~hits
         elif measured == "targeted_success":
             hits = cell.predictions == cell.goals
             counts &= cell.goals is not None

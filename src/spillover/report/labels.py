@@ -15,6 +15,7 @@ DROPPED = re.compile(r"(?:^|(?<=\+))(?:[\w.:-]+/)+(?=[^\d/])|\.\w*in\d+k\w*")
 MEASURES: dict[Measured, str] = {
     "accuracy": "accuracy",
     "success_rate": "success rate",
+    "error_rate": "error rate",
     "targeted_success": "targeted success",
 }
 

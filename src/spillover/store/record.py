@@ -89,6 +89,7 @@ class Record:
     """Of each image's pixels as they were read. Format 1 has none."""
     trained_here: list[str] = field(default_factory=list)
     """The models that the study itself trained."""
+    count_clean_errors: bool = False
 
     def correct(self, cell: Cell) -> Array:
         right: Array = cell.predictions == self.labels[cell.images]

@@ -1,7 +1,8 @@
-"""The method `harden`: learn to ignore fresh examples from a panel, and to answer as before."""
+"""The method `harden`: a part of each batch carries fresh examples from a panel."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -16,41 +17,35 @@ from spillover.threat import Threat
 from spillover.training.methods import Forward, Standard
 from spillover.training.recipes import TrainingOptions
 
-STEPS, REACH = 4, 1.5
-WARPED_SHARE = 0.5
-PASSES = STEPS * (1 + WARPED_SHARE)
-EXAMPLE_WEIGHT = 0.5
-DISTILLED = 0.5
-OWN_BUDGET = 0.25
-"""Of the budget: the step on its own gradient that keeps a robust model robust."""
+EXAMPLE_SHARE = 0.3
+# Few steps, since each example is used once.
+STEPS, REACH, FALL, SHIFT = 4, 2.5, 0.6, 0.2
+# The other images take Free AT's steps within this share of the budget, so that the model keeps
+# its white-box accuracy.
+ROBUST_BUDGET, STANDARD_BUDGET, OWN_STEP = 0.2, 0.05, 0.6
 
 
 @dataclass(frozen=True)
 class Hardening:
-    original: Classifier
     surrogates: Sequence[Classifier]
     keys: Sequence[str]
     """Of the surrogates."""
     is_robust: bool
 
 
-def _warped(batch: Batch) -> Views:
-    return Views(warp=warps.affine(batch.dice, 1, 1.0))
+def _shifted(flip: bool, batch: Batch) -> Views:
+    def warp(images: Tensor, row: Tensor, number: Tensor) -> Tensor:
+        x, y, side = batch.chunk.dice.signed(3).unbind(-1)
+        one = torch.ones_like(x)
+        matrices = warps.turned(
+            0 * x, one.copysign(side) if flip else one, one, SHIFT * x, SHIFT * y
+        )
+        return warps.resampled(images, matrices, mode="nearest", padding_mode="reflection")
 
-
-def transferable(
-    surrogate: Classifier, clean: Tensor, labels: Tensor, threat: Threat, warped: bool, seed: int
-) -> Tensor:
-    """A few steps with momentum: cheap, since each example is used once."""
-    return iterate(
-        surrogate, clean, labels, threat.eps, *[Part(_warped)] * warped, steps=STEPS * (1 + warped),
-        norm=threat.norm, reach=REACH, momentum=1.0, seed=seed,
-    )  # fmt: skip
+    return Views(warp=warp)
 
 
 class Harden(Standard):
-    """Both halves of a batch aim at one target, so nothing is won by reading the perturbation."""
-
     refines_one_view = True
     replays_as_graph = False
 
@@ -62,25 +57,23 @@ class Harden(Standard):
     def loss(self, forward: Forward, clean: Tensor, labels: Tensor, replay: int) -> Tensor:
         if replay == 0:
             self._prepare(clean, labels)
-        self.near = self.near.detach().requires_grad_(self.hardening.is_robust)
-        logits = forward(torch.cat([self.near, self.examples])).chunk(2)
-        near, transferred = (F.cross_entropy(half, self.target) for half in logits)
-        return near.lerp(transferred, EXAMPLE_WEIGHT)
+        self.near = self.near.detach().requires_grad_()
+        return F.cross_entropy(forward(torch.cat([self.examples, self.near])), labels)
 
     def _prepare(self, clean: Tensor, labels: Tensor) -> None:
         surrogates, seed = self.hardening.surrogates, int(torch.randint(2**31, ()))
-        surrogate, warped = surrogates[seed % len(surrogates)], torch.rand(()) < WARPED_SHARE
-        with torch.autocast(clean.device.type, enabled=False), torch.no_grad():
-            threat = self.options.threat
-            self.examples = transferable(surrogate, clean, labels, threat, bool(warped), seed)
-            before = self.hardening.original.engine(clean.shape[1:], 0).logits(clean).softmax(1)
-        self.target = F.one_hot(labels, before.shape[1]).to(before).lerp(before, DISTILLED)
-        self.near = clean
-        self.ball = ball_around(
-            clean, Threat(threat.norm, OWN_BUDGET * threat.eps), self.model.grey
-        )
+        count, threat = max(1, round(EXAMPLE_SHARE * len(clean))), self.options.threat
+        with torch.autocast(clean.device.type, enabled=False):
+            self.examples = iterate(
+                surrogates[seed % len(surrogates)], clean[:count], labels[:count], threat.eps,
+                Part(partial(_shifted, self.options.flip)), steps=STEPS, norm=threat.norm,
+                reach=REACH, fall=FALL, momentum=1.0, seed=seed,
+            )  # fmt: skip
+        share = ROBUST_BUDGET if self.hardening.is_robust else STANDARD_BUDGET
+        self.near = clean[count:]
+        self.ball = ball_around(self.near, Threat(threat.norm, share * threat.eps), self.model.grey)
 
     def after_backward(self) -> None:
         """As in Free AT, the update's own backward pass gives the next replay's step."""
-        if self.near.grad is not None:
-            self.near = self.ball.step(self.near.detach(), self.near.grad, self.ball.eps)
+        assert self.near.grad is not None
+        self.near = self.ball.step(self.near.detach(), self.near.grad, OWN_STEP * self.ball.eps)

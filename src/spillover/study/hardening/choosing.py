@@ -11,11 +11,12 @@ from spillover.analysis.intervals import Z, paired
 from spillover.attacks.norms import ball_around
 from spillover.models.classifier import Classifier
 from spillover.threat import Threat
-from spillover.training.hardening import OWN_BUDGET
 from spillover.training.plan import Plan
 
 SHARES = (1.0, 0.85, 0.7, 0.5, 0.3)
 ATTACKED_IMAGES = 400
+# Of the budget.
+WHITE_BOX_SHARE = 0.25
 Weights = dict[str, Tensor]
 
 
@@ -41,7 +42,7 @@ class Trial:
     def outcomes(self, model: Classifier) -> dict[str, Any]:
         """Which images it gets right: clean, under every set, and white-box."""
         threat, labels = self.threat, self.some[1]
-        own = attacks.cascade(model, *self.some, OWN_BUDGET * threat.eps, norm=threat.norm)
+        own = attacks.cascade(model, *self.some, WHITE_BOX_SHARE * threat.eps, norm=threat.norm)
         rights = {
             "accuracy": model.predict(self.images) == self.labels,
             "transfer_accuracy": torch.stack([model.predict(s) == labels for s in self.sets]).all(

@@ -132,7 +132,7 @@ def _choose(setup: Setup, folder: Path) -> dict[str, Any]:
         "gained": history[-1]["best"],
         "allowed_clean_loss": allowed,
         "trained_against": [member.name for member in setup.teachers],
-        "trained_attacks": ["short attacks, plain and warped,"],
+        "trained_attacks": ["short attacks under shifts,"],
         "history": history,
     }
     if not facts["gained"]:

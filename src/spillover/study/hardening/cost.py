@@ -22,11 +22,12 @@ def estimate(setup: Setup) -> pd.DataFrame:
     learning = seconds_per_image(plan.classifier(plan.network()), shape[1], count, device, bf16)
 
     shown = plan.updates_per_epoch * plan.recipe.epochs * plan.recipe.batch_size
-    crafted, images = shown / REPLAYS * hardening.PASSES, min(ADAPTIVE_IMAGES, len(setup.images))
+    examples = round(hardening.EXAMPLE_SHARE * shown / REPLAYS)
+    crafted, images = examples * hardening.STEPS, min(ADAPTIVE_IMAGES, len(setup.images))
     adaptive = images * TrainingOptions().replays
     rows = [
-        ["craft", "fresh examples", shown // REPLAYS, crafted, 0, crafted * crafting],
-        ["train", setup.start.name, len(plan.images), 2 * shown, 0, 2 * shown * learning],
+        ["craft", "fresh examples", examples, crafted, 0, crafted * crafting],
+        ["train", setup.start.name, len(plan.images), shown, 0, shown * learning],
         ["train", "the adaptive attacker", images, adaptive, 0, adaptive * learning],
     ]
     judging = setup.judging(dict.fromkeys(("hardened", "original", "adaptive"), setup.given))

@@ -10,6 +10,7 @@ from pydantic import Field, model_validator
 from torch import Tensor
 
 from spillover import attacks, ranks
+from spillover.analysis.panel import LEAST_ROBUST_SHARE
 from spillover.data.images import Images, load_images
 from spillover.data.labels import LabelSpace
 from spillover.data.sampling import sample_order
@@ -23,8 +24,14 @@ from spillover.models.loading import check_class_count, load_model
 from spillover.settings import Budget, Settings, check_budgets
 from spillover.study.commands import audit_study
 from spillover.study.fine_tuning import plan_from
+from spillover.study.hardening.choosing import WHITE_BOX_SHARE
 from spillover.study.hardening.sides import members_of, sides
-from spillover.study.plan.auditing import TRANSFER_ATTACKS, default_panel, with_trained_panels
+from spillover.study.plan.auditing import (
+    FEW_IMAGES,
+    TRANSFER_ATTACKS,
+    default_panel,
+    with_trained_panels,
+)
 from spillover.study.plan.config import StudyConfig
 from spillover.study.run.labelling import Labelling
 from spillover.study.study import Study
@@ -34,24 +41,22 @@ from spillover.training.plan import Plan, load_training_images, training_rows
 from spillover.training.recipes import TrainingOptions
 from spillover.training.start import Start
 
-HELD_OUT_IMAGES, HELD_OUT_SHARE, FEWEST_HELD_OUT = 2000, 1 / 3, 10
+HELD_OUT_IMAGES, HELD_OUT_SHARE, FEWEST_HELD_OUT = 4000, 1 / 3, 10
 # Of held-out pixels, which stay in memory.
 HELD_OUT_VALUES = 2**26
 SMALL_SIDE = 64
-FOR_SMALL_IMAGES = {"recipe": "quick", "learning_rate": 0.003, "batch_size": 96}
+FOR_SMALL_IMAGES = {"recipe": "quick", "learning_rate": 0.003, "batch_size": 128}
 FOR_LARGE_IMAGES = {"recipe": "fine-tune", "learning_rate": 1e-4, "batch_size": 32}
-REPLAYS, MOST_EPOCHS = 2, 20
+REPLAYS, MOST_EPOCHS = 3, 20
 ADAPTIVE_IMAGES = 12_000
-# A model is robust if it keeps this share of its right images, at half of the budget.
-ROBUST_SHARE, ROBUST_IMAGES = 0.15, 128
-JUDGING_ATTACKS = [*TRANSFER_ATTACKS, "mi-fgsm,targeted=true"]
+JUDGING_ATTACKS = [*TRANSFER_ATTACKS, "pgd-paper,steps=10", "spill,passes=10,targeted=true"]
 
 
 class HardeningOptions(Settings):
     eps: Budget = 8 / 255
     norm: Norm = "linf"
     max_clean_loss: float = Field(3, ge=0, le=100)
-    updates: int = Field(4000, ge=1, le=10**7)
+    updates: int = Field(3500, ge=1, le=10**7)
     learning_rate: float | None = Field(None, gt=0)
     flip: bool = True
 
@@ -125,14 +130,11 @@ class Setup:
         return as_floats(to_tensor(pixels)), torch.from_numpy(self.held_out.labels[:limit])
 
     def _is_robust(self) -> bool:
-        model, threat, (images, labels) = (
-            self.original,
-            self.threat,
-            self.held_out_tensors(ROBUST_IMAGES),
-        )
+        model, threat = self.original, self.threat
+        images, labels = self.held_out_tensors(FEW_IMAGES)
         attacked = attacks.cascade(model, images, labels, threat.eps / 2, norm=threat.norm)
         before, after = ((model.predict(x) == labels).sum() for x in (images, attacked))
-        return bool(after >= ROBUST_SHARE * before)
+        return bool(after >= LEAST_ROBUST_SHARE * before)
 
     def _recipe(self, images: int) -> dict[str, Any]:
         recipe: Any = dict(FOR_SMALL_IMAGES if self.shape[1] <= SMALL_SIDE else FOR_LARGE_IMAGES)
@@ -153,7 +155,7 @@ class Setup:
         )[0]  # fmt: skip
         surrogates = [member.model for member in self.teachers]
         keys = [key_of(weights_digests(s), s.preprocessing.settings()) for s in surrogates]
-        against = hardening.Hardening(self.original, surrogates, keys, self.is_robust)
+        against = hardening.Hardening(surrogates, keys, self.is_robust)
         return replace(plan, method="harden", hardening=against)
 
     def adaptive_plan(self, hardened: Any) -> Plan:
@@ -161,7 +163,7 @@ class Setup:
         images, threat = self._some_images(ADAPTIVE_IMAGES, 1), self.threat
         return self._plan(
             Start.of(hardened), "free" if self.is_robust else "standard", images, epochs=1,
-            eps=hardening.OWN_BUDGET * threat.eps, norm=threat.norm, **self._recipe(len(images)),
+            eps=WHITE_BOX_SHARE * threat.eps, norm=threat.norm, **self._recipe(len(images)),
         )[0]  # fmt: skip
 
     def judging(self, models: dict[str, Any], facts: dict[str, Any] | None = None) -> Study:

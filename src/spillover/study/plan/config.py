@@ -190,6 +190,8 @@ class StudyConfig(Settings):
     device: str | None = None
     precision: Precision = "auto"
     floats: bool = False
+    count_clean_errors: bool = False
+    """In the leaderboard, an image that a target got wrong anyway counts as a success."""
     skip_corrupt: bool = False
     allow_chance: bool = False
     class_order: ClassOrder | None = None

@@ -28,7 +28,7 @@ def read_study(source: str | os.PathLike[str], overrides: Mapping[str, Any]) -> 
     """Overrides take dotted keys, such as training.epochs or transfer.0.limit."""
     path = Path(source).expanduser()
     if str(source) in preset_names() and not path.is_file():
-        tables = read_toml(PRESETS / f"{source}.toml")
+        tables = _anchored(read_toml(PRESETS / f"{source}.toml"), PRESETS)
     elif path.is_file() or path.suffix:
         tables = _anchored(read_toml(path), path.resolve().parent)
         look_in(path.resolve().parent)

@@ -61,6 +61,7 @@ def record_of(
         pictures=pictures | images,
         digests=inputs.digests,
         trained_here=list(schedule.roster.to_train()),
+        count_clean_errors=config.count_clean_errors,
     )
 
 
