@@ -1,5 +1,8 @@
 """Fine-tuning any model, and hardening one that leans on a feature too faint to trust."""
 
+import json
+import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -168,3 +171,36 @@ def test_a_shipped_start_builds_by_its_name_and_wrong_labels_are_refused(tmp_pat
         and "origin" not in info.trained["start"]
         and len(info.seen) > 49_000
     )
+
+
+def test_two_ranks_harden_one_model(world):
+    command = (
+        "harden 0.toml --data data.npz --out hard --panel 1.toml --judge 2.toml --judge 3.toml"
+    )
+    command += " --updates 150 --learning-rate 0.04 --eps 12/255 --no-flip --limit 16"
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    done = subprocess.run(
+        [*launch, "-m", "spillover", *command.split()], capture_output=True, text=True,
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
+    )  # fmt: skip
+    assert done.returncode == 0, done.stderr[-3000:]
+    results = spillover.Results("hard/judging")
+    assert results.summary.record.environment["processes"] == "2"
+    worst = results.scorecard.comparison.query("model == '0' and measure == 'worst case'")
+    assert worst.difference.item() > 50
+
+
+def test_large_images_are_fine_tuned_gently(world):
+    with np.load("data.npz") as small:
+        np.savez(
+            "large.npz", images=small["images"].repeat(9, 1).repeat(9, 2), labels=small["labels"]
+        )
+    models = [
+        nn.Sequential(nn.AvgPool2d(9), spillover.load_model(f"{seed}.toml").network)
+        for seed in range(3)
+    ]
+    options = QUICK | {"panel": models[1], "judges": models[2], "updates": 150}
+    results = spillover.harden(models[0], "large.npz", out="hard", **options)
+    assert json.loads(Path("hard/model.json").read_text())["recipe"]["optimizer"] == "adamw"
+    assert results.scorecard.worst_case.value > 50
