@@ -30,7 +30,7 @@ def control(start: str, data: str, out: Path) -> Path:
     """Four epochs take at least the time of the hardening's training."""
     return spillover.train(
         f"cifar10/{start}", data, method="free", eps=CONTROLS[start] / 255, epochs=4,
-        learning_rate=0.003, out=out / f"{start}-control-{CONTROLS[start]}",
+        recipe="quick", learning_rate=0.003, out=out / f"{start}-control-{CONTROLS[start]}",
     )  # fmt: skip
 
 
