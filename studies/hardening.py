@@ -46,7 +46,7 @@ def compared(start: str, data: str, out: Path) -> pd.DataFrame:
     at_8 = spillover.audit(models, data, eps="8/255", attacks=JUDGING_ATTACKS, **judged)
     table = at_8.scorecard.comparison
     del models["adaptive"]
-    at_16 = spillover.audit(models, data, **judged).scorecard.comparison
+    at_16 = spillover.audit(models, data, attacks="spill,passes=20", **judged).scorecard.comparison
     table = pd.concat([table, at_16[at_16.measure.isin(["worst case", "propensity"])]])
     return table.drop(columns="defence").rename(columns={"audited": "hardened"}).assign(start=start)
 

@@ -260,3 +260,15 @@ def test_a_smaller_member_does_not_shrink_the_audited_models_images(data):
     )
     results = spillover.audit(model, data, panel=[member], **FAST, allow_chance=True)
     assert f"size = {toys.SIZE}" in results.summary.record.settings
+
+
+@pytest.mark.skipif(not (toys.SHARED / "data/cifar10").exists(), reason="needs CIFAR-10")
+def test_a_near_copy_in_the_panel_is_used_to_the_full():
+    bare, data = "cifar10/resnet-small-st", toys.SHARED / "data/cifar10"
+    blur = torch.nn.Conv2d(3, 3, 3, padding=1, groups=3, bias=False, padding_mode="replicate")
+    blur.weight.data.fill_(1 / 18)[:, :, 1, 1] += 1 / 2
+    near = torch.nn.Sequential(blur, spillover.load_model(bare))
+    options = {"eps": "4/255", "limit": 60}
+    plain = spillover.transfer(data, surrogates=bare, targets=near, attacks="pgd-paper", **options)
+    left = plain.table.set_index("attack").accuracy["pgd-paper"]
+    assert spillover.audit(near, data, panel=bare, **options).scorecard.worst_case.value <= left + 2

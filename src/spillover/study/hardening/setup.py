@@ -49,7 +49,7 @@ FOR_SMALL_IMAGES = {"recipe": "quick", "learning_rate": 0.003, "batch_size": 128
 FOR_LARGE_IMAGES = {"recipe": "fine-tune", "learning_rate": 1e-4, "batch_size": 32}
 REPLAYS, MOST_EPOCHS = 3, 20
 ADAPTIVE_IMAGES = 12_000
-JUDGING_ATTACKS = [*TRANSFER_ATTACKS, "pgd-paper,steps=10", "spill,passes=10,targeted=true"]
+JUDGING_ATTACKS = [*TRANSFER_ATTACKS, "spill,passes=10,targeted=true"]
 
 
 class HardeningOptions(Settings):

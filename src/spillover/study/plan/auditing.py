@@ -28,7 +28,8 @@ IMAGES = 1000
 FEW_IMAGES = 128
 WHITE_BOX_LEVELS = (1, 2, 4, 8, 16)
 LEAST_ROBUST_LEVELS = 4
-TRANSFER_ATTACKS = ["spill,passes=20"]
+# From a near copy of the model, plain gradients are the stronger. Each image takes the worse.
+TRANSFER_ATTACKS = ["spill,passes=20", "pgd-paper,steps=10"]
 IMAGENET_PANEL = (*zoo.PAPER_SURROGATES, "robust/resnet18-eps4", "robust/resnet50-eps4")
 
 
