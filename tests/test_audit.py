@@ -253,8 +253,9 @@ def test_members_meet_each_other_on_few_images_and_are_ranked_on_those(data, car
     assert 0 < broken["c"] < 100
 
 
-def test_a_smaller_member_does_not_shrink_the_audited_models_images(data):
-    model = spillover.load_model(toys.matcher(), size=toys.SIZE)
+@pytest.mark.parametrize("size", [toys.SIZE, None])
+def test_a_smaller_member_does_not_shrink_the_audited_models_images(data, size):
+    model = spillover.load_model(toys.matcher(), size=size)
     member = spillover.load_model(
         torch.nn.Sequential(torch.nn.Upsample(toys.SIZE), toys.matcher(1)), size=8
     )

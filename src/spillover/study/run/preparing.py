@@ -179,7 +179,9 @@ class _Preparation:
     def _sample(self, images: Images, labels: Indices, sets: list[Offered]) -> Sample:
         config, folder, listing = self.config, self.workspace.folder, images.listing
         # A panel of smaller models must not shrink the images that an audited model is judged on.
-        audited = [model for model in self.schedule.audited if self.lineup.info[model].size]
+        audited = [
+            m for m in self.schedule.audited if self.lineup.info[m].size or images.shared_size
+        ]
         sizes = [self.lineup.info[model].size for model in audited or self.schedule.models]
         data = key_of(listing.names[:100], len(listing.names), self._first_size(listing))
         if sets:
