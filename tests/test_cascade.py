@@ -147,6 +147,40 @@ def test_the_survey_names_its_doubts_and_has_none_of_a_sound_model():
     assert "unfaithful" in doubts(Around(MASKS["a reversed gradient"]))
 
 
+def partly_blind(weight):
+    """The label loses to brightness, of which the gradient shows nothing."""
+
+    def function(net, x):
+        brightness = x.detach().mean((1, 2, 3))[:, None] - 0.5
+        return net(x) - weight * brightness * F.one_hot(net(x).argmax(1), 4)
+
+    return Around(function)
+
+
+@pytest.mark.parametrize("switched_off", ["AFRESH_BAR", "FROM_BEST_BAR"])
+def test_queries_raise_a_doubt_only_if_a_second_try_bears_it_out(monkeypatch, switched_off):
+    monkeypatch.setattr("spillover.attacks.survey.QUERIES_BAR", (0, 0))
+    monkeypatch.setattr(f"spillover.attacks.survey.{switched_off}", (100, 1))
+
+    def doubts(model):
+        return cascade_survey(model, *toys.tensors(8), [Threat.of("1/255")], True)["doubts"]
+
+    assert doubts(toys.matcher()) == [] and "queries" in doubts(partly_blind(400))
+
+
+@pytest.mark.parametrize(("weight", "is_long"), [(0, False), (400, True)])
+def test_an_unfaithful_image_gets_long_searches_only_if_short_ones_help(
+    monkeypatch, weight, is_long
+):
+    for name, value in {"narrowing.FAITHFUL": 0, "narrowing.HOPEFUL_IMAGE": -1}.items():
+        monkeypatch.setattr(f"spillover.attacks.{name}", value)
+    monkeypatch.setattr(white_box, "QUERIES", 600)
+    monkeypatch.setattr(white_box, "HOPEFUL", 0)
+    model, trusted = partly_blind(weight), {"doubts": [], "surrogates": []}
+    (found,) = cascade_table(model, *toys.tensors(4), [Threat.of("1/255")], False, survey=trusted)
+    assert found.stages["square"] == (4, 0) and (found.queries > 4 * 600) == is_long
+
+
 def test_an_image_whose_own_gradient_fails_gets_the_later_stages():
     images, labels = toys.tensors(16)
 

@@ -176,7 +176,7 @@ def test_a_copy_that_is_slightly_off_never_gives_predictions(monkeypatch):
         copied[-1].bias[0] += 0.05
         return copied
 
-    monkeypatch.setattr("spillover.engine.runner.rewrite", skewed)
+    monkeypatch.setattr("spillover.engine.rewrite.rewrite", skewed)
     network = toys.smooth_net()
     images = torch.rand(500, 3, 12, 12, generator=torch.Generator().manual_seed(0))
     model = spillover.load_model(network, precision="bf16")

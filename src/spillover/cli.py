@@ -1,6 +1,8 @@
 """The command line: arguments become one Study. Heavy imports wait until a command runs."""
 
+import atexit
 import errno
+import gc
 import os
 import sys
 import traceback
@@ -166,7 +168,7 @@ def run(
 ) -> None:
     """Run a study file, or a preset.
 
-    Presets: cifar10, demo, paper, paper-benchmark, paper-full, public.
+    Presets: cifar10, demo, paper, paper-benchmark, paper-full, public, transferattack.
     """
     overrides = _keywords(locals())
     from spillover.settings import parse_value
@@ -492,6 +494,9 @@ def attacks() -> None:
 
 
 def main() -> None:
+    # Importing torch makes a million lasting objects, and collecting them is a fifth of that time.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
     SpilloverError.names_flags = True
     try:
         app()

@@ -15,7 +15,7 @@ from spillover.attacks.inputs import Budget, at_least_one, checked
 from spillover.attacks.narrowing import RIVALS, Narrowing, restart
 from spillover.attacks.search import Search, Slope, Subject, joined
 from spillover.attacks.squares import try_squares
-from spillover.attacks.survey import doubts_about
+from spillover.attacks.survey import FURTHER, doubts_about
 from spillover.engine.passes import NoGradientError
 from spillover.engine.predicting import FORWARD_COST
 from spillover.models.info import Doubt
@@ -69,13 +69,23 @@ class Cascade:
 
     def go_further(self, doubts: list[Doubt], surrogates: list[str]) -> None:
         """With doubts about the model, on every image; otherwise where its gradient failed."""
-        doubted = (self.narrowing.unfaithful | bool(doubts or not self.has_gradient)).nonzero()[
-            :, 0
-        ]
-        self._ascending(partial(self._other_stages, doubted, surrogates))
+        is_trusted = self.has_gradient and not doubts
+        self._ascending(partial(self._other_stages, is_trusted, surrogates))
 
-    def _other_stages(self, doubted: Tensor, surrogates: list[str], search: Search) -> None:
+    def _other_stages(self, is_trusted: bool, surrogates: list[str], search: Search) -> None:
+        doubted = (self.narrowing.unfaithful | (not is_trusted)).nonzero()[:, 0]
         subject, left = self.subject, partial(search.left, doubted)
+        before = self.narrowing.clean_margin
+        by_gradient = search.margin - before
+
+        def closer(share: float) -> Tensor:
+            """Those that have closed this share of their gap, or whose margin never moved."""
+            gain = search.margin - before
+            is_hopeful = gain >= -share * before
+            if is_trusted:
+                # Where no short search has passed the gradient, it did not fail after all.
+                is_hopeful &= gain > FURTHER * by_gradient
+            return left()[(is_hopeful | (gain <= 0))[left()]]
 
         def follow(name: str, slopes: Callable[[], list[Slope]]) -> None:
             with search.stage(name, left()):
@@ -93,19 +103,14 @@ class Cascade:
             short, long = (2, 0) if subject.is_random else (RIVALS, RIVALS)
             with search.stage("restarts", left()):
                 restart(search, self.logits, left(), FIRST_STEPS, short)
-                restart(search, self.logits, self._closer(search, left(), HOPEFUL), STEPS, long)
+                restart(search, self.logits, closer(HOPEFUL), STEPS, long)
         with search.stage("square", left()):
             # Afresh as well as from the best point, since the best point can be a trap.
             try_squares(search, left(), FIRST_QUERIES)
             try_squares(search, left(), FIRST_QUERIES, from_best=True)
             if not (subject.is_random and self.has_gradient):
-                try_squares(search, self._closer(search, left(), HOPEFUL), QUERIES)
-                try_squares(search, self._closer(search, left(), NEAR), QUERIES, from_best=True)
-
-    def _closer(self, search: Search, rows: Tensor, share: float) -> Tensor:
-        """Those that have closed this share of their gap, or whose margin never moved."""
-        before, now = self.narrowing.clean_margin[rows], search.margin[rows]
-        return rows[(now >= (1 - share) * before) | (now <= before)]
+                try_squares(search, closer(HOPEFUL), QUERIES)
+                try_squares(search, closer(NEAR), QUERIES, from_best=True)
 
 
 @torch.inference_mode(False)

@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
 from spillover.errors import SpilloverError, first_line
 
@@ -63,7 +64,7 @@ def describe_device(device: torch.device) -> str:
     return f"{name}, {torch.get_num_threads()} threads{bf16}"
 
 
-def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """From pinned memory a copy to CUDA does not hold up the host, which can queue more work."""
     if device.type == "cuda" and tensor.device.type == "cpu":
         return tensor.pin_memory().to(device, non_blocking=True)
@@ -121,3 +122,17 @@ def reuse_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(mmap_threshold, 2**27)
         mallopt(trim_threshold, 2**30)
+
+
+def suit_device(network: Any, device: torch.device) -> None:
+    """Avoid two backward passes that are several times slower on a CPU than they need be."""
+    for module in network.modules() if device.type == "cpu" else ():
+        if getattr(module, "fused_attn", False):
+            module.fused_attn = False
+        if type(module) is nn.AdaptiveAvgPool2d and module.output_size in (1, (1, 1)):
+            module.forward = _global_mean  # type: ignore[method-assign,assignment]
+
+
+def _global_mean(x: Tensor) -> Tensor:
+    """The usual pooling hands back a channels-first gradient, which slows the layers before it."""
+    return x.movedim(-3, -1).mean((-3, -2))[..., None, None]

@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 
 from spillover.engine import convolution
 from spillover.engine.convolution import Activation, FrozenConvolution, NormaliseAndRectify
-from spillover.engine.devices import has_native_bf16
+from spillover.engine.devices import has_native_bf16, suit_device
 
 ACTIVATIONS: dict[type, Activation] = {nn.ReLU: "relu", nn.ReLU6: "hardtanh"}
 NO_OPERATION = (nn.Identity, nn.Dropout, nn.Dropout2d)
@@ -32,20 +32,6 @@ def rewrite(network: nn.Module, dtype: torch.dtype, device: torch.device) -> nn.
     if device.type == "cpu" and is_x86 and has_kernels and torch.backends.mkldnn.is_available():
         _freeze_convolutions(network, follower, folded)
     return network
-
-
-def suit_device(network: Any, device: torch.device) -> None:
-    """Avoid two backward passes that are several times slower on a CPU than they need be."""
-    for module in network.modules() if device.type == "cpu" else ():
-        if getattr(module, "fused_attn", False):
-            module.fused_attn = False
-        if type(module) is nn.AdaptiveAvgPool2d and module.output_size in (1, (1, 1)):
-            module.forward = _global_mean  # type: ignore[method-assign,assignment]
-
-
-def _global_mean(x: Tensor) -> Tensor:
-    """The usual pooling hands back a channels-first gradient, which slows the layers before it."""
-    return x.movedim(-3, -1).mean((-3, -2))[..., None, None]
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -11,7 +11,6 @@ from spillover.engine import tuning as tuner
 from spillover.engine.devices import Precision, own_randomness
 from spillover.engine.passes import Engine, Forward, Shape, Tuning, probe_images
 from spillover.engine.predicting import Scorer
-from spillover.engine.rewrite import rewrite
 from spillover.engine.watching import Snapshot, has_hooks
 
 # A graph would freeze whatever Python decides, such as a defence's random choices. These
@@ -77,6 +76,8 @@ class Runner:
             self._layers = list(self._model.modules())
 
         def stand_in(network: nn.Module) -> Callable[[Tensor], Any]:
+            from spillover.engine.rewrite import rewrite
+
             if (network, dtype) not in self._copies:
                 self._copies[network, dtype] = rewrite(network, dtype, self.device)
             copied = self._copies[network, dtype]

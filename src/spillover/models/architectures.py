@@ -5,9 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import timm
 import torch
-from timm.data import DEFAULT_CROP_PCT
 from torch import nn
 
 from spillover.data.pixels import Fitting, Resize
@@ -15,7 +13,6 @@ from spillover.errors import SpilloverError, nearest
 from spillover.models import small, zoo
 from spillover.models.hub import explained
 from spillover.models.info import Kind, family_of
-from spillover.models.nasnet import NASNetMobile
 
 HALF = (0.5, 0.5, 0.5)
 
@@ -54,6 +51,10 @@ class Architecture:
         self, classes: int | None, size: int, pretrained: bool = False, channels: int = 3
     ) -> nn.Module:
         """With `classes` None, the pretrained head is kept."""
+        import timm
+
+        from spillover.models.nasnet import NASNetMobile
+
         if pretrained and not self.has_weights:
             raise SpilloverError(
                 f"{self.timm_name or self.name} has no pretrained weights. "
@@ -80,6 +81,8 @@ def find_architecture(name: str) -> Architecture:
         return Architecture(name, None, 224, HALF, HALF)
     if name == "ViT-Tiny/32":
         return Architecture(name, "vit_tiny_patch16_224", 224, HALF, HALF, fixed_size=True)
+    import timm
+
     timm_name = (zoo.PAPER[name].weights or "") if name in zoo.PAPER else name
     timm_name = re.sub(r"^(hf[-_]hub:)?timm/", "", timm_name)
     timm_name = timm.models.get_deprecated_models().get(timm_name) or timm_name
@@ -106,6 +109,8 @@ def find_architecture(name: str) -> Architecture:
 
 def published_resize(config: Mapping[str, Any]) -> Resize:
     """From a timm configuration. Padding is not reproduced: such a model sees a whole crop."""
+    from timm.data import DEFAULT_CROP_PCT
+
     mode = "squash" if config.get("crop_mode") == "squash" else "crop"
     fraction = min(config.get("crop_pct") or DEFAULT_CROP_PCT, 1)
     is_bilinear = config.get("interpolation") == "bilinear"

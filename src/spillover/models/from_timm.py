@@ -3,7 +3,6 @@
 import re
 from pathlib import Path
 
-import timm
 from torch import nn
 
 from spillover.errors import SpilloverError
@@ -21,6 +20,8 @@ def is_timm_source(reference: str) -> bool:
     """The repositories of timm's own registry are its plain names by another spelling."""
     if not REPOSITORY.match(reference):
         return reference.startswith(FOLDER)
+    import timm
+
     name = reference.partition(":")[2]
     return name not in (f"timm/{each}" for each in (*timm.list_pretrained(), *timm.list_models()))
 
@@ -28,6 +29,8 @@ def is_timm_source(reference: str) -> bool:
 def open_timm(
     reference: str, folder: Path, size: int | None
 ) -> tuple[nn.Module, Preprocessing, ModelInfo]:
+    import timm
+
     source = reference
     if reference.startswith(FOLDER):
         source = f"{FOLDER}{folder / Path(reference.removeprefix(FOLDER)).expanduser()}"

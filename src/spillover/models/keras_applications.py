@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from timm.data import IMAGENET_DEFAULT_STD
 
 from spillover.data.listing import natural_key
 from spillover.errors import SpilloverError, nearest
 from spillover.models import keras_resnet_rs, zoo
 from spillover.models.adapters import KerasNetwork
 from spillover.models.architectures import find_architecture
+from spillover.models.feeding import IMAGENET
 from spillover.models.hub import explained
 from spillover.models.info import ModelInfo, family_of
 from spillover.models.keras_files import loading, read_hdf5, settled
@@ -99,5 +99,5 @@ def _square_a_stored_std(keras: Any, model: Any) -> None:
     for layer in model.layers:
         if isinstance(layer, keras.layers.Normalization) and layer.weights:
             mean, variance, count = layer.get_weights()
-            if np.allclose(variance, IMAGENET_DEFAULT_STD):
+            if np.allclose(variance, IMAGENET[1]):
                 layer.set_weights([mean, variance**2, count])

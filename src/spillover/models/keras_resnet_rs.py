@@ -8,9 +8,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
-
 from spillover.models.adapters import import_keras
+from spillover.models.feeding import IMAGENET
 
 BLOCKS = {50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}
 
@@ -24,9 +23,10 @@ def _builder(blocks: tuple[int, ...]) -> Callable[..., Any]:
         keras = import_keras()
         layers = keras.layers
         images = keras.Input(input_shape or (224, 224, 3))
-        variance = [std**2 for std in IMAGENET_DEFAULT_STD]
+        mean, std = IMAGENET
+        variance = [each**2 for each in std]
         x = layers.Rescaling(1 / 255)(images)
-        x = layers.Normalization(mean=IMAGENET_DEFAULT_MEAN, variance=variance)(x)
+        x = layers.Normalization(mean=mean, variance=variance)(x)
         for width, stride in ((32, 2), (32, 1), (64, 1), (64, 2)):
             x = layers.ReLU()(_normalised_convolution(layers, x, width, 3, stride))
         for stage, count in enumerate(blocks):

@@ -8,17 +8,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from timm.models._efficientnet_builder import decode_arch_def
-from timm.models.densenet import DenseNet
-from timm.models.efficientnet import EfficientNet
-from timm.models.resnet import BasicBlock, ResNet
-from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 
 Builder = Callable[[int, int], nn.Module]
 
 
 def _resnet(classes: int, size: int, depths: tuple[int, ...], widths: tuple[int, ...]) -> Any:
+    from timm.models.resnet import BasicBlock, ResNet
+
     net = ResNet(BasicBlock, depths, classes, channels=widths)
     # timm's stem always gives 64 channels, which the first stage would have to project down.
     net.conv1 = nn.Conv2d(3, widths[0], 4, stride=2, padding=1, bias=False)
@@ -31,6 +28,8 @@ def _resnet(classes: int, size: int, depths: tuple[int, ...], widths: tuple[int,
 
 
 def _densenet(classes: int, size: int, growth: int, blocks: tuple[int, ...]) -> Any:
+    from timm.models.densenet import DenseNet
+
     net = DenseNet(growth, blocks, classes, bn_size=2)
     net.features.conv0 = nn.Conv2d(3, 2 * growth, 4, stride=2, padding=1, bias=False)
     net.features.pool0 = nn.Identity()
@@ -40,11 +39,16 @@ def _densenet(classes: int, size: int, growth: int, blocks: tuple[int, ...]) -> 
 def _inverted(
     classes: int, size: int, stages: tuple[str, ...], head: int, activation: type[nn.Module]
 ) -> Any:
+    from timm.models._efficientnet_builder import decode_arch_def
+    from timm.models.efficientnet import EfficientNet
+
     blocks = decode_arch_def([[stage] for stage in stages])
     return EfficientNet(blocks, classes, head, stem_size=32, act_layer=activation, aa_layer="avg")
 
 
 def _vit(classes: int, size: int, width: int, depth: int) -> Any:
+    from timm.models.vision_transformer import VisionTransformer
+
     # A grid of 4 x 4 patches, whatever the size.
     return VisionTransformer(
         size, max(1, size // 4), num_classes=classes, embed_dim=width, depth=depth,

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from timm.layers import convert_sync_batchnorm
 from torch import Tensor, nn
 
 from spillover import ranks
@@ -13,7 +12,6 @@ from spillover.engine import devices
 from spillover.engine.devices import Precision
 from spillover.engine.graphs import Replayed
 from spillover.engine.passes import probe_images
-from spillover.engine.rewrite import suit_device
 from spillover.engine.tuning import best_seconds
 from spillover.errors import SpilloverError
 from spillover.models.classifier import Classifier
@@ -31,6 +29,8 @@ class Trainer:
         self.plan, self.device, self.bf16 = plan, device, bf16
         self.network = _placed(network, device)
         if device.type == "cuda" and ranks.count() > 1:
+            from timm.layers import convert_sync_batchnorm
+
             # torch's own converter drops the activation that timm keeps inside its norms.
             convert_sync_batchnorm(network)
         self.model = plan.classifier(network)
@@ -152,7 +152,7 @@ def timing_batch(size: int, batch_size: int, device: torch.device) -> int:
 
 def _placed(network: nn.Module, device: torch.device) -> nn.Module:
     devices.reuse_freed_memory()
-    suit_device(network, device)
+    devices.suit_device(network, device)
     network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     return network.train()
 

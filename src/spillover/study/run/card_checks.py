@@ -3,8 +3,6 @@
 from contextlib import suppress
 from dataclasses import replace
 
-from scipy.stats import binomtest
-
 from spillover.errors import SpilloverError
 from spillover.models.architectures import find_architecture
 from spillover.study.run.trials import Right, Trials
@@ -40,6 +38,8 @@ def better_feeding(trials: Trials, any_size: bool) -> str | None:
 
 
 def unmet_accuracy(stated: float, right: Right) -> str | None:
+    from scipy.stats import binomtest
+
     low, high = binomtest(int(right.sum()), len(right)).proportion_ci(CONFIDENCE)
     if 100 * low - ROUNDING <= stated <= 100 * high + ROUNDING:
         return None

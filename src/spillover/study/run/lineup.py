@@ -4,6 +4,7 @@ import gc
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -16,11 +17,14 @@ from spillover.models.classifier import Classifier, Ensemble
 from spillover.models.describing import count_parameters, describe, weights_digests
 from spillover.models.info import ModelInfo
 from spillover.models.loading import check_class_count, load_model
+from spillover.store.run_folder import RunFolder
 from spillover.study.plan.schedule import Model, Schedule
+from spillover.study.run.descriptions import remembered
 
 
 class Lineup:
-    def __init__(self, schedule: Schedule) -> None:
+    def __init__(self, schedule: Schedule, folder: RunFolder) -> None:
+        self._folder = folder
         self.config, self.roster, self._defences = (
             schedule.config,
             schedule.roster,
@@ -53,7 +57,7 @@ class Lineup:
 
     def _build(self, model: Model) -> Classifier:
         defences = [self._defences[label] for label in model.defences]
-        source = self.trained.get(model.name, self.roster.sources[model.name])
+        source = self._source(model)
         if isinstance(source, tuple):
             return Ensemble([self._build(Model(member)) for member in source], defences)
         precision = self.config.precision
@@ -70,11 +74,20 @@ class Lineup:
                 self.info[model] = self._describe(model, image_size)
                 self._check_label_space(model)
 
+    def _source(self, model: Model) -> Any:
+        return self.trained.get(model.name, self.roster.sources[model.name])
+
     def _describe(self, model: Model, image_size: Sequence[int]) -> ModelInfo:
-        loaded, sources = self.load(model), self.roster.sources
-        live = sum(isinstance(sources[name], nn.Module) for name in self.roster.members(model.name))
-        info = describe(loaded, image_size, live)
-        check_class_count(loaded, (3, *image_size))
+        def measure() -> ModelInfo:
+            loaded, members = self.load(model), self.roster.members(model.name)
+            live = sum(isinstance(self.roster.sources[name], nn.Module) for name in members)
+            info = describe(loaded, image_size, live)
+            check_class_count(loaded, (3, *image_size))
+            return info
+
+        source = None if model.defences else self._source(model)
+        settings = self.config.model_size, image_size, self.device.type
+        info = remembered(self._folder, source, settings, measure)
         return replace(info, name=str(model), key=ranks.on_first(lambda: info.key))
 
     def _check_label_space(self, model: Model) -> None:

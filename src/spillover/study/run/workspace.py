@@ -21,7 +21,7 @@ Advance = Callable[[float], None]
 class Workspace:
     def __init__(self, schedule: Schedule, folder: RunFolder) -> None:
         self.schedule, self.config, self.folder = schedule, schedule.config, folder
-        self.lineup = Lineup(schedule)
+        self.lineup = Lineup(schedule, folder)
 
     def model_key(self, model: Model) -> str:
         info = self.lineup.info[model]

@@ -1,0 +1,98 @@
+"""Every built-in transfer attack, at its own cost and at 50 passes, from four surrogates.
+
+    python studies/leaderboard.py CIFAR10 NIPS2017 OUT [SURROGATE ...]
+
+All attacks run on a few images. The best published ones then meet ours on more images, and at
+16/255. It writes OUT/SURROGATE.csv, and resumes when it is run again.
+"""
+
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+import spillover
+
+Attacks = dict[str, tuple[str, int | None]]
+"""For each label, an attack and the passes that it is given."""
+
+
+class Ground(NamedTuple):
+    """`spill` was tuned on none of these surrogates, targets or images."""
+
+    surrogate: str
+    targets: list[str]
+    layered: list[str]
+    """The attacks that need this surrogate's kind of layers."""
+    few: int = 32
+    many: int = 96
+
+
+PRETRAINED = [
+    "densenet121.tv_in1k",
+    "efficientnet_b0.ra_in1k",
+    "convnext_tiny.fb_in1k",
+    "vit_small_patch16_224.augreg_in21k_ft_in1k",
+    "swin_tiny_patch4_window7_224.ms_in1k",
+]
+SHIPPED = [f"cifar10/{arch}-large-*" for arch in ("densenet", "efficientnet", "vit")]
+GROUNDS = {
+    "resnet34": Ground("resnet34.a1_in1k", PRETRAINED, ["bpa"]),
+    "deit_tiny": Ground("deit_tiny_patch16_224.fb_in1k", PRETRAINED, ["pna+patchout", "tgr"]),
+    "resnet-large-st": Ground("cifar10/resnet-large-st", SHIPPED, ["bpa"], 200, 512),
+    "resnet-large-at": Ground("cifar10/resnet-large-at", SHIPPED, ["bpa"], 200, 512),
+}  # fmt: skip
+PUBLISHED = [
+    "mi-fgsm", "ni-fgsm", "dim", "tim", "sgm", "sim", "mumodig", "bfa", "ilpd", "admix", "vmi-fgsm",
+    "bsr", "sia", "ssa", "pgn", "mef",
+]  # fmt: skip
+SHORTENED: Attacks = {"ops@200": ("ops,samples=19", None), "mig@200": ("mig,steps=10", None)}
+OURS: Attacks = {name: (name, None) for name in ("spill", "mig-warp", "mig-fast")}
+OURS["spill@10"] = ("spill", 10)
+CHEAP_WHEN_SMALL = ["fgsm", "pgd", "mig"]
+TARGETED = ["mi-fgsm", "logit", "cfm", "spill"]
+
+
+def board(ground: Ground, data: str, attacks: Attacks, images: int, eps: str, out: Path) -> Any:
+    shared = {"surrogates": ground.surrogate, "targets": ground.targets, "eps": eps}
+    tables = [
+        shared | {"attacks": f"{attack},label={label}", "passes": passes}
+        for label, (attack, passes) in attacks.items()
+    ]
+    results = spillover.Study(data=data, limit=images, transfer=tables).run(out=out)
+    found, labels = results.leaderboard().drop(columns="seconds"), results.table.attack
+    leads = [results.difference(labels == each, labels == "spill") for each in found.attack]
+    return found.join(
+        pd.DataFrame(leads, columns=["over_spill", "over_spill_low", "over_spill_high"])
+    )
+
+
+def boards(name: str, cifar10: str, nips: str, out: Path) -> dict[str, pd.DataFrame]:
+    ground = GROUNDS[name]
+    is_small = ground.targets == SHIPPED
+    data, published = cifar10 if is_small else nips, PUBLISHED + ground.layered
+    own_cost = {each: (each, None) for each in published + CHEAP_WHEN_SMALL * is_small} | SHORTENED
+    at_50 = {f"{each}@50": (each, 50) for each in [*published, "ops", "mig"] if each != "sim"}
+    attacks = OURS | at_50 | own_cost
+    found = {"all": board(ground, data, attacks, ground.few, "8/255", out)}
+
+    ranked = found["all"].sort_values("accuracy").attack
+    best = [ranked[ranked.isin(kind)].iloc[0] for kind in ([*at_50, "sim"], list(own_cost))]
+    finalists = OURS | {label: attacks[label] for label in [*best, "mig@200"]}
+    found["final"] = board(ground, data, finalists, ground.many, "8/255", out)
+    found["final, 16/255"] = board(ground, data, finalists, ground.few, "16/255", out)
+    if is_small:
+        aimed = {each: (f"{each},targeted=true", None) for each in TARGETED}
+        found["targeted"] = board(ground, data, aimed, ground.few, "8/255", out)
+    return found
+
+
+def main(cifar10: str, nips: str, out: str, *surrogates: str) -> None:
+    for name in surrogates or GROUNDS:
+        table = pd.concat(boards(name, cifar10, nips, Path(out) / name), names=["board", None])
+        table.droplevel(1).round(4).to_csv(Path(out) / f"{name}.csv")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
