@@ -2,13 +2,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: test test-slow lint demo dev
+.PHONY: test test-slow test-lowest gpu-check lint demo dev
 
 test: dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
 
 test-slow: dev .venv/.tensorflow
 	$(BIN)/pytest -m slow
+
+test-lowest: .venv/.lowest
+	OMP_NUM_THREADS=1 .venv/lowest/bin/pytest --numprocesses 2
+
+# It installs nothing: it takes .venv if there is one, and otherwise the Python that you name.
+gpu-check:
+	PYTHONPATH=$(CURDIR)/src $(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check.py
 
 lint: dev
 	$(BIN)/ruff check .
@@ -31,6 +38,14 @@ $(BIN)/pip:
 .venv/.tensorflow: | $(BIN)/pip
 	$(PYTHON) -m venv .venv/tensorflow
 	.venv/tensorflow/bin/pip install --quiet tensorflow==2.22.1 tf-keras==2.22.0
+	touch $@
+
+# Every version that pyproject.toml gives as a floor, exactly.
+.venv/.lowest: pyproject.toml | $(BIN)/pip
+	$(PYTHON) -m venv .venv/lowest
+	grep -oE '[a-z_-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > .venv/lowest/floors.txt
+	.venv/lowest/bin/pip install --quiet --constraint .venv/lowest/floors.txt --editable '.[dev]'
+	.venv/lowest/bin/pip install --quiet --no-deps torchattacks
 	touch $@
 
 # torchattacks pins a release of requests from 2020, which the tests do not need.

@@ -13,7 +13,7 @@ import torch
 
 from spillover.data.images import load_images
 from spillover.data.sources import open_data
-from spillover.engine.devices import choose_device, describe_device, synchronize
+from spillover.engine.devices import choose_device, describe_device, has_native_bf16, synchronize
 from spillover.engine.passes import as_floats, to_tensor
 
 RESULTS = Path(__file__).parent / "results"
@@ -45,12 +45,13 @@ def sample(data: str, count: int, size: int) -> tuple[torch.Tensor, torch.Tensor
     return as_floats(pixels).to(device), torch.from_numpy(images.labels).to(device)
 
 
-def publish(name: str, rows: list[dict[str, Any]]) -> pd.DataFrame:
+def publish(name: str, rows: list[dict[str, Any]], path: Path | None = None) -> pd.DataFrame:
+    """Processors with and without native bf16 each keep a file."""
     device = choose_device(None)
     table = pd.DataFrame(rows).round(2)
     print(f"\n{name}, on {describe_device(device)}\n{table.to_string(index=False)}", flush=True)
-    RESULTS.mkdir(exist_ok=True)
-    table.assign(hardware=describe_device(device)).to_csv(
-        RESULTS / f"{name}-{device.type}.csv", index=False
-    )
+    kind = device.type + ("" if has_native_bf16(device) else "-no-bf16")
+    path = path or RESULTS / f"{name}-{kind}.csv"
+    path.parent.mkdir(exist_ok=True)
+    table.assign(hardware=describe_device(device)).to_csv(path, index=False)
     return table

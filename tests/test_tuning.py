@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from unittest import mock
 
 import pytest
 import timm
@@ -13,7 +14,7 @@ from torch import nn
 
 import spillover
 from spillover import attacks
-from spillover.engine import devices, tuning
+from spillover.engine import devices, tuning, winograd
 from spillover.engine.convolution import FrozenConvolution
 from spillover.engine.passes import probe_images
 from spillover.engine.rewrite import rewrite, sole_followers
@@ -66,6 +67,37 @@ def test_any_convolution_keeps_its_output_and_gradient(
     layers += [nn.Conv2d(channels, 16, kernel, stride, padding, groups=groups)]
     network = nn.Sequential(*layers, nn.BatchNorm2d(16), activation())
     assert_same_function(with_statistics(network), size, channels)
+
+
+@settings(max_examples=25)
+@given(
+    size=st.integers(1, 13),
+    activation=st.sampled_from([nn.ReLU, nn.ReLU6, partial(nn.SiLU, inplace=True)]),
+    norm_first=st.booleans(),
+)
+def test_winograd_keeps_the_output_and_the_gradient(size, activation, norm_first):
+    torch.manual_seed(0)
+    layers = [nn.BatchNorm2d(8), nn.ReLU()] * norm_first + [nn.Conv2d(8, 16, 3, padding=1)]
+    layers[-1].weight.data *= 20
+    network = with_statistics(nn.Sequential(*layers, nn.BatchNorm2d(16), activation()))
+    with (
+        mock.patch.multiple(winograd, FEWEST_CHANNELS=8, FEWEST_TILES=0),
+        mock.patch("torch.backends.cpu.get_cpu_capability", return_value="AVX2"),
+    ):
+        assert_same_function(network, size, 8)
+
+
+def test_winograd_is_torchs_convolution():
+    torch.manual_seed(0)
+    x, weight = torch.randn(2, 5, 9, 14).double(), torch.randn(7, 5, 3, 3).double()
+    assert torch.allclose(winograd.Winograd(weight)(x), torch.conv2d(x, weight, padding=1))
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_linear_layers_keep_their_output_and_gradient(bias):
+    torch.manual_seed(0)
+    on_rows = nn.Linear(9, 5, bias), nn.ReLU(inplace=True)
+    assert_same_function(nn.Sequential(*on_rows, nn.Flatten(), nn.Linear(3 * 8 * 5, 4, bias)), 8)
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,15 @@ bf16. Every input gradient is also a forward convolution, so it is computed as o
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from timm.layers import Conv2dSame, pad_same
 from torch import Tensor, nn
+
+from spillover.engine import winograd
 
 Activation = Literal["none", "relu", "hardtanh"]
 CHANNELS_LAST = torch.channels_last
@@ -29,15 +32,26 @@ class _Packed:
         self.weight, self.bias, self.activation = weight, bias, activation
         self.geometry = (list(padding), list(stride), [1, 1], groups)
         self.limits = [0.0, 6.0] if activation == "hardtanh" else []
+        self._suits_winograd = winograd.suits(weight, list(padding), list(stride), groups)
+        self._packed: Tensor | None = None
+
+    @cached_property
+    def _winograd(self) -> winograd.Winograd:
+        return winograd.Winograd(self.weight)
 
     def __call__(self, x: Tensor) -> Tensor:
         x = x.contiguous(memory_format=CHANNELS_LAST)
-        if not self.weight.is_mkldnn:
-            self.weight = torch.ops.mkldnn._reorder_convolution_weight(
+        if self._suits_winograd and winograd.fills(x):
+            # Detached, since torch forbids in-place work on a view that a Function returns.
+            y = self._winograd(x).detach()
+            y = y if self.bias is None else y.add_(self.bias[:, None, None])
+            return y if self.activation == "none" else y.clamp_(*self.limits or [0])
+        if self._packed is None:
+            self._packed = torch.ops.mkldnn._reorder_convolution_weight(
                 self.weight.contiguous(memory_format=CHANNELS_LAST), *self.geometry, list(x.shape)
             )
         result: Tensor = torch.ops.mkldnn._convolution_pointwise(
-            x, self.weight, self.bias, *self.geometry, self.activation, self.limits, ""
+            x, self._packed, self.bias, *self.geometry, self.activation, self.limits, ""
         )
         return result
 

@@ -13,6 +13,7 @@ from torch import Tensor, fx, nn
 from spillover.engine import convolution
 from spillover.engine.convolution import Activation, FrozenConvolution, NormaliseAndRectify
 from spillover.engine.devices import has_native_bf16, suit_device
+from spillover.engine.linear import FrozenLinear
 
 ACTIVATIONS: dict[type, Activation] = {nn.ReLU: "relu", nn.ReLU6: "hardtanh"}
 NO_OPERATION = (nn.Identity, nn.Dropout, nn.Dropout2d)
@@ -31,6 +32,9 @@ def rewrite(network: nn.Module, dtype: torch.dtype, device: torch.device) -> nn.
     has_kernels = dtype == torch.float32 or has_native_bf16(device)
     if device.type == "cpu" and is_x86 and has_kernels and torch.backends.mkldnn.is_available():
         _freeze_convolutions(network, follower, folded)
+        for layer in network.modules():
+            if type(layer) is nn.Linear and "forward" not in vars(layer):
+                layer.forward = FrozenLinear(layer)  # type: ignore[method-assign,assignment]
     return network
 
 
