@@ -14,6 +14,8 @@ settings.load_profile("quick")
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch, request):
     monkeypatch.setenv("SPILLOVER_CACHE", str(tmp_path / "cache"))
+    # Sums depend on the number of threads, which would follow the load.
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.chdir(tmp_path)
     if not request.node.get_closest_marker("figures"):

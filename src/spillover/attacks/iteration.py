@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from spillover.attacks.batch import CROSS_ENTROPY, ITSELF, Batch, Objective, Views, batches
 from spillover.attacks.inputs import Budget, at_least_one, checked
 from spillover.attacks.norms import Ball, ball_around
+from spillover.engine.threads import free_cores
 from spillover.errors import SpilloverError
 from spillover.models.classifier import Classifier
 from spillover.threat import Norm, Threat
@@ -74,6 +75,7 @@ def iterate(
 
 @torch.inference_mode(False)
 @torch.no_grad()
+@free_cores.only()
 def iterate_budgets(
     model: nn.Module,
     images: Tensor,

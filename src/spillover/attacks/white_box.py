@@ -18,6 +18,7 @@ from spillover.attacks.squares import try_squares
 from spillover.attacks.survey import FURTHER, doubts_about
 from spillover.engine.passes import NoGradientError
 from spillover.engine.predicting import FORWARD_COST
+from spillover.engine.threads import free_cores
 from spillover.models.info import Doubt
 from spillover.threat import Norm, Threat
 
@@ -132,6 +133,7 @@ def cascade_survey(
 
 @torch.inference_mode(False)
 @torch.no_grad()
+@free_cores.only()
 def cascade_table(
     model: nn.Module, images: Tensor, labels: Tensor, threats: Sequence[Threat], in_8_bits: bool,
     seed: int = 0, norm: Norm = "linf", survey: dict[str, Any] | None = None,
@@ -171,6 +173,7 @@ def cascade(
 
 @torch.inference_mode(False)
 @torch.no_grad()
+@free_cores.only()
 def _alone(
     stage: Callable[[Search, Tensor], None], passes: float, model: nn.Module, images: Tensor,
     labels: Tensor, threat: Threat, seed: int,

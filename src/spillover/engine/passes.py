@@ -14,6 +14,7 @@ from torch import Tensor
 
 from spillover.engine.devices import is_out_of_memory, without_tf32
 from spillover.engine.graphs import Replayed
+from spillover.engine.threads import free_cores
 from spillover.errors import SpilloverError
 
 Shape = Sequence[int]
@@ -163,6 +164,7 @@ class Engine:
         """Do the work a chunk at a time, halving the chunk when the device runs out of memory."""
         start = 0
         while start < count:
+            free_cores.look()
             rows = slice(start, min(count, start + self.chunk))
             try:
                 result = work(rows)

@@ -13,6 +13,7 @@ import pandas as pd
 import torch
 
 from spillover import ranks
+from spillover.engine.threads import free_cores
 from spillover.errors import SpilloverError
 from spillover.files import write_atomically
 from spillover.progress import shown
@@ -66,6 +67,7 @@ class Study:
         return estimate(Schedule(self.config))
 
     @torch.inference_mode(False)
+    @free_cores.only()
     def run(self, out: str | os.PathLike[str] | None = None, *, progress: bool = True) -> Results:
         """Compute what the folder does not yet hold, then write its tables and its report.
 

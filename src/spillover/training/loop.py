@@ -12,6 +12,7 @@ import torch
 
 from spillover import __version__, ranks
 from spillover.engine.devices import Precision, describe_device, is_out_of_memory, own_randomness
+from spillover.engine.threads import free_cores
 from spillover.errors import SpilloverError
 from spillover.files import number_of, write_atomically, write_json
 from spillover.models import trained, trained_format
@@ -28,6 +29,7 @@ CHECKPOINT_SECONDS = 60
 LOOK_EVERY_BATCHES = 10
 
 
+@free_cores.only()
 def train(plan: Plan, out: Path, device: torch.device, precision: Precision = "auto") -> None:
     """Train into `out`, resume there, or do nothing if it is finished."""
     with ExitStack() as stack, own_randomness(device):

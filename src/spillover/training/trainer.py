@@ -12,6 +12,7 @@ from spillover.engine import devices
 from spillover.engine.devices import Precision
 from spillover.engine.graphs import Replayed
 from spillover.engine.passes import probe_images
+from spillover.engine.threads import free_cores
 from spillover.engine.tuning import best_seconds
 from spillover.errors import SpilloverError
 from spillover.models.classifier import Classifier
@@ -60,6 +61,7 @@ class Trainer:
         return self.model.through(lambda _: self.parallel, torch.float32)(images)
 
     def train_on(self, batch: TrainingBatch) -> None:
+        free_cores.look()
         plan, updates = self.plan, range(self.updates, self.updates + self.plan.options.replays)
         rates = [plan.recipe.rate_at(update, plan.updates_per_epoch) for update in updates]
         tensors = [devices.upload(part, self.device) for part in (batch.labels, *batch.views)]

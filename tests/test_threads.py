@@ -1,0 +1,55 @@
+import itertools
+import time
+from types import SimpleNamespace
+
+import pytest
+import torch
+import toys
+
+import spillover
+from spillover import attacks
+from spillover.engine import threads
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Four threads, on cores of which `free` are free. `used` has the threads of each pass."""
+    state, ticks = SimpleNamespace(free=4, threads=4, used=[]), itertools.count()
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    monkeypatch.setattr(threads.free_cores, "_last", None)
+    monkeypatch.setattr(threads, "LOOK_EVERY_SECONDS", 0)
+    monkeypatch.setattr(
+        threads, "read_clocks", lambda: threads.Reading(t := next(ticks) / 1e3, t * state.free)
+    )
+    monkeypatch.setattr(torch, "get_num_threads", lambda: state.threads)
+    monkeypatch.setattr(torch, "set_num_threads", lambda n: setattr(state, "threads", n))
+    state.network = toys.smooth_net()
+    state.network.register_forward_hook(lambda *_: state.used.append(state.threads))
+    return state
+
+
+@pytest.mark.parametrize(("free", "expected"), [(0.2, 1), (2.3, 2), (3.8, 4), (16, 4)])
+def test_an_attack_takes_the_free_cores_and_gives_the_setting_back(machine, free, expected):
+    machine.free = free
+    attacks.pgd(machine.network, *toys.tensors(), 0.03)
+    assert machine.used[-1] == expected and machine.threads == 4
+
+
+def test_a_stated_number_of_threads_is_kept(machine, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "4")
+    machine.free = 1
+    attacks.pgd(machine.network, *toys.tensors(), 0.03)
+    assert set(machine.used) == {4}
+
+
+def test_training_takes_the_free_cores(machine, data):
+    machine.free = 2
+    spillover.train(machine.network, data, epochs=1, allow_chance=True, out="model")
+    assert machine.used[-1] == 2 and machine.threads == 4
+
+
+def test_our_own_work_counts_as_available():
+    before, start = threads.read_clocks(), time.process_time()
+    while time.process_time() - start < 0.05:
+        pass
+    assert threads.read_clocks().available - before.available >= 0.05
