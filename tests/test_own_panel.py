@@ -29,6 +29,11 @@ def test_many_small_images_train_small_networks_at_their_own_size(planned):
     assert (few["size"], few["pretrained"]) == (64, True)
 
 
+def test_only_a_few_photographs_are_cropped_at_random(planned):
+    recipes = [planned(*case, 15).get("recipe") for case in ((400, 224), (400, 32), (9000, 224))]
+    assert recipes == ["few-photos", None, None]
+
+
 @pytest.mark.parametrize("images", [400, 100_000])
 def test_photographs_shrink_until_enough_updates_fit_the_time(planned, images):
     sizes = []

@@ -1,11 +1,17 @@
 """Each method's perturbation and loss, against a linear model's closed form."""
 
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 import toys
 from test_training import plan_for
 
+import spillover
+from spillover.data.images import load_images
+from spillover.data.sources import open_data
 from spillover.models.classifier import Classifier
 from spillover.threat import Threat
 from spillover.training import validation
@@ -79,6 +85,25 @@ def test_validation_reports_clean_and_attacked_accuracy(data):
     }
     assert [row["held_out_pgd_accuracy"] for row in rows.values()] == [None, 100, 0]
     assert {row["held_out_accuracy"] for row in rows.values()} == {100}
+
+
+def test_always_naming_the_commonest_class_is_not_the_best_epoch():
+    def history(*rows):
+        names = "held_out_accuracy", "held_out_pgd_accuracy", "held_out_chance"
+        return [dict(zip(names, row, strict=True)) for row in rows]
+
+    constant, learnt = (70, 70, 70), (85, 30, 55)
+    assert validation.best_epoch(history(constant, learnt), by_loss=False) == 1
+    assert validation.best_epoch(history(learnt, constant), by_loss=False) == 0
+
+
+def test_chance_is_what_the_models_own_guesses_would_get(data):
+    images = load_images(open_data(data), np.array([0, 1, 2, 16]))
+    network = toys.matcher()
+    network[1].bias.data[0] += 1e6
+    loader = SimpleNamespace(size=(toys.SIZE, toys.SIZE), resize="crop")
+    row = validation.validate(spillover.load_model(network, device="cpu"), images, loader, None)
+    assert row["held_out_accuracy"] == row["held_out_chance"] == 75
 
 
 def test_the_best_epoch_weighs_robustness_and_noise_is_no_collapse():

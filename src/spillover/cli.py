@@ -302,7 +302,9 @@ def train(
     data: Data,
     out: Out,
     method: Annotated[str, Option(metavar="standard|free|pgd|trades|free-ig")] = "standard",
-    recipe: Annotated[str | None, Option(metavar="quick|fine-tune|paper-cnn|paper-vit")] = None,
+    recipe: Annotated[
+        str | None, Option(metavar="quick|fine-tune|few-photos|paper-cnn|paper-vit")
+    ] = None,
     pretrained: Annotated[bool, Option("--pretrained", help="Fine-tune public weights.")] = False,
     epochs: Annotated[int | None, Option(help="Passes over the data.")] = None,
     replays: Annotated[int | None, Option(help="Updates on each batch. Default 4.")] = None,

@@ -10,7 +10,7 @@ from spillover.settings import Budget, Settings, check_budgets
 from spillover.threat import Norm, Threat
 
 Method = Literal["standard", "free", "pgd", "trades", "free-ig"]
-RecipeName = Literal["quick", "fine-tune", "paper-cnn", "paper-vit", "paper"]
+RecipeName = Literal["quick", "fine-tune", "few-photos", "paper-cnn", "paper-vit", "paper"]
 TRAINING_BUDGET = 2 / 255
 
 
@@ -82,13 +82,17 @@ RECIPES = {
             "fine-tune", "adamw", 5e-4, 0.05, 32, 5, "cosine", "shift", clip_norm=1,
             target_updates=6000,
         ),
+        Recipe(
+            "few-photos", "adamw", 1e-3, 0.05, 32, 40, "cosine", "inception", clip_norm=1,
+            target_updates=6000,
+        ),
         # Table 2.
         Recipe("paper-cnn", "sgd", 0.1, 1e-4, 256, 90, "staircase", "none", patience=5, size=224),
         Recipe("paper-vit", "adamw", 1e-3, 0.1, 256, 300, "cosine", "inception", 1, size=224),
     )
 }  # fmt: skip
 # Attention has no BatchNorm to absorb large steps.
-VIT_RATE_FACTOR = {"quick": 0.4, "fine-tune": 0.2}
+VIT_RATE_FACTOR = {"quick": 0.4, "fine-tune": 0.2, "few-photos": 0.1}
 FEWEST_BATCHES = 8
 
 

@@ -19,8 +19,8 @@ SMALL_SIDE, MANY_IMAGES = 64, 5000
 SIZES = (224, 160, 128, 96, 64)
 # With fewer updates an AT twin gains no robustness, so the size gives way first.
 FEWEST_UPDATES, MOST_UPDATES, MOST_EPOCHS = 600, 6000, 40
-# The optimiser, loading and validation, beside the passes that are timed.
-OVERHEAD = 1.3
+# The optimiser, loading and validation, beside the passes that are timed. Short epochs add saving.
+OVERHEAD, FEW_PHOTOS_OVERHEAD = 1.3, 1.7
 BUDGET = 4 / 255
 TWINS = ("st", "at")
 
@@ -35,21 +35,25 @@ def panel_table(
     is_small = side <= SMALL_SIDE and images >= MANY_IMAGES
     archs = list(backbones or (FROM_SCRATCH if is_small else PRETRAINED))
     pretrained = all(find_architecture(arch).has_weights for arch in archs)
-    options = TrainingOptions(pretrained=pretrained)
+    # On a few hundred photographs an AT twin learns each by heart, unless it sees ever new crops.
+    is_few = pretrained and side > SMALL_SIDE and images < MANY_IMAGES
+    recipe: dict[str, Any] = {"recipe": "few-photos", "step_size": BUDGET} if is_few else {}
+    options = TrainingOptions(pretrained=pretrained, **recipe)
+    overhead = FEW_PHOTOS_OVERHEAD if is_few else OVERHEAD
     batch = resolve_recipe(options, False, trained_on).batch_size
     bf16 = config.precision != "fp32" and has_native_bf16(device)
 
     sizes = [size for size in SIZES if size <= max(side, SIZES[-1])] if pretrained else [side]
     for size in sizes:
         each_image = sum(training_speed(arch, size, batch, bf16, device)[0] for arch in archs)
-        updates = 60 * minutes / (OVERHEAD * len(TWINS) * batch * each_image)
+        updates = 60 * minutes / (overhead * len(TWINS) * batch * each_image)
         if updates >= FEWEST_UPDATES:
             break
     epochs = min(updates, MOST_UPDATES) / (trained_on // batch * options.replays)
     length = {"epochs": min(MOST_EPOCHS, max(1, int(epochs)))}
     length |= {"limit": max(2 * batch, int(epochs * images))} if epochs < 1 else {}
     fixed = {"arch": archs, "pretrained": pretrained, "eps": BUDGET, "norm": "linf", "size": size}
-    return fixed | length
+    return fixed | recipe | length
 
 
 def member_names(table: dict[str, Any]) -> list[str]:
