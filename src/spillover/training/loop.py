@@ -137,8 +137,8 @@ class _Run:
         return bool(row["held_out_accuracy"] >= (self.plan.options.stop_at_accuracy or math.inf))
 
     def _validate(self, threat: Threat | None) -> Metrics:
-        model, held_out = self.trainer.model, self.plan.held_out
-        return ranks.on_first(lambda: validation.validate(model, held_out, self.loader, threat))
+        given = self.trainer.model, self.plan.held_out, self.loader, threat, self.trainer.bf16
+        return ranks.on_first(lambda: validation.validate(*given))
 
     def _end_epoch(self, epoch: int) -> str | None:
         """Record the epoch, and give the reason to stop if there is one."""

@@ -26,7 +26,10 @@ LEAST_LEAD_SHARE = 0.6
 Metrics = dict[str, Any]
 
 
-def validate(model: Classifier, held_out: Images, loader: Loader, threat: Threat | None) -> Metrics:
+def validate(
+    model: Classifier, held_out: Images, loader: Loader, threat: Threat | None, bf16: bool = False
+) -> Metrics:
+    """With `bf16`, the attack runs as the training does. Every answer is fp32's."""
     chunk = model.engine((3, *loader.size), 0).chunk
     labels = torch.from_numpy(held_out.labels).to(model.device)
     loss, predictions, robust = 0.0, [], []
@@ -39,7 +42,8 @@ def validate(model: Classifier, held_out: Images, loader: Loader, threat: Threat
         loss += float(F.cross_entropy(logits, truth, reduction="sum"))
         predictions += logits.argmax(1).tolist()
         if threat and start < ATTACKED_IMAGES and math.isfinite(loss):
-            attacked = pgd(model, images, truth, threat.eps, PGD_STEPS, norm=threat.norm)
+            with torch.autocast(model.device.type, torch.bfloat16, enabled=bf16):
+                attacked = pgd(model, images, truth, threat.eps, PGD_STEPS, norm=threat.norm)
             robust += (model.predict(attacked) == truth).tolist()
     right = int((held_out.labels == predictions).sum())
     guessed = np.bincount(held_out.labels, minlength=logits.shape[1])[predictions].mean()
