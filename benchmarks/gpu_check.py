@@ -150,7 +150,6 @@ def timed(job: str, data: str) -> dict:
 
 
 def main(jobs: list[str]) -> None:
-    os.environ["HF_HUB_OFFLINE"] = "1"
     if not ON_GPU:
         print("There is no CUDA device here, so this measures another.")
     rows = []

@@ -3,7 +3,8 @@
     python benchmarks/own_panel.py cifar5 CIFAR10 OUT
     python benchmarks/own_panel.py photographs NIPS2017 OUT
 
-The audited model is a published one, whose outputs are pooled into the new classes.
+The audited model is what a user would have: for the photographs, a ResNet-34 fine-tuned on the
+same four fifths as the panel. For CIFAR-10 it is a shipped model with five of its outputs.
 """
 
 import sys
@@ -17,45 +18,43 @@ from timing import publish
 
 import spillover
 from spillover.data.images import load_images
+from spillover.data.listing import Listing
 from spillover.data.sources import open_data
 
 # ImageNet's classes begin with the animals, and end with food, landscapes and plants.
 COARSE = {"animal": range(398), "artefact": range(398, 924), "food or nature": range(924, 1000)}
-CASES = {
-    "cifar5": ("cifar10/resnet-large-st", {str(label): [label] for label in range(5)}),
-    "photographs": ("resnet18.a1_in1k", COARSE),
-}
+FIVE = {str(label): [label] for label in range(5)}
 
 
-class Pooled(torch.nn.Module):
-    def __init__(self, model: torch.nn.Module, groups: list[list[int]]) -> None:
-        super().__init__()
-        self.model, self.groups = model, groups
-
+class FirstFive(torch.nn.Sequential):
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        logits = self.model(images)
-        return torch.stack([logits[:, group].logsumexp(1) for group in self.groups], 1)
+        return super().forward(images)[:, :5]
 
 
-def write_folders(data: str, split: str, classes: dict, first_label: int, root: Path) -> None:
-    listing = open_data(data, split)
-    for name, labels in classes.items():
+def write_folders(listing: Listing, classes: dict, first_label: int, root: Path) -> None:
+    for name, labels in classes.items() if not root.exists() else ():
         images = load_images(listing, np.flatnonzero(np.isin(listing.labels - first_label, labels)))
         (folder := root / name).mkdir(parents=True)
         for number in range(len(images)):
             Image.fromarray(images.pixels(number)).save(folder / f"{number}.png")
 
 
+def cifar5(data: str, folder: Path):
+    write_folders(open_data(data, "train"), FIVE, 0, folder / "train")
+    write_folders(open_data(data), FIVE, 0, folder / "test")
+    return spillover.load_model(FirstFive(spillover.load_model("cifar10/resnet-large-st")), size=32)
+
+
+def photographs(data: str, folder: Path):
+    write_folders(open_data(data), COARSE, 1, folder)
+    return spillover.train(
+        "resnet34.a1_in1k", folder, pretrained=True, replays=2, out=folder.with_name("model")
+    )
+
+
 def main(case: str, data: str, out: str) -> None:
-    (name, classes), folder = CASES[case], Path(out) / "images"
-    # NIPS 2017 has no splits, and counts its labels from 1.
-    splits, first_label = (["train", "test"], 0) if case == "cifar5" else ([""], 1)
-    for split in splits:
-        if not (folder / split).exists():
-            write_folders(data, split or "test", classes, first_label, folder / split)
-    published = spillover.load_model(name)
-    pooled = Pooled(published, [list(labels) for labels in classes.values()])
-    model = spillover.load_model(pooled, size=published.size, classes=list(classes))
+    folder = Path(out) / "images"
+    model = {"cifar5": cifar5, "photographs": photographs}[case](data, folder)
     start = time.process_time()
     results = spillover.audit(model, folder, train_panel=True, out=Path(out) / "audit")
     trained = results.summary.record.models

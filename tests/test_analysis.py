@@ -49,7 +49,9 @@ def test_the_paired_bootstrap_matches_scipys():
     first = random.normal(size=400)
     second = first + random.normal(0.1, 0.2, 400)
     a, b = (Measure.of(values, np.arange(400), 400) for values in (first, second))
-    expected = scipy.stats.bootstrap((first - second,), np.mean, method="percentile", rng=0)
+    expected = scipy.stats.bootstrap(
+        (first - second,), np.mean, method="percentile", random_state=0
+    )
     assert (a - b).estimate()[1:] == pytest.approx(tuple(expected.confidence_interval), abs=0.002)
 
 

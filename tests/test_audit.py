@@ -125,7 +125,8 @@ def test_each_surrogate_is_set_beside_the_model_on_the_same_targets(data):
     panel = {str(seed): toys.matcher(seed) for seed in (1, 2, 3)}
     results = spillover.audit({"own": toys.matcher()}, data, panel=panel, out="run", **FAST)
     rows = rights(results)
-    broken = ~rows[rows.surrogate != ""].groupby(["surrogate", "target", "image"]).right.all()
+    rows = rows[rows.surrogate != ""].astype({"surrogate": str, "target": str, "image": str})
+    broken = ~rows.groupby(["surrogate", "target", "image"]).right.all()
     rates = 100 * broken.groupby(["surrogate", "target"]).mean().unstack()
     table = results.scorecard.propensities.set_index("surrogate")
     for name in panel:

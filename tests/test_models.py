@@ -214,7 +214,10 @@ def test_a_transformers_classifier_brings_its_preprocessing():
         hidden_size=8, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8,
         image_size=12, patch_size=4, id2label=dict(enumerate(toys.CLASSES)),
     )  # fmt: skip
+    torch.manual_seed(0)
     network = transformers.ViTForImageClassification(config).eval()
+    # Untrained scores can all lie in [0,1], where they would pass for probabilities.
+    network.classifier.bias.data[0] = -1
     processor = transformers.ViTImageProcessor(
         size=12, image_mean=[0.1, 0.2, 0.3], image_std=[0.5, 1, 2]
     )

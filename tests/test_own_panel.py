@@ -17,20 +17,20 @@ def planned(monkeypatch):
     def plan(images, side, minutes):
         data = np.zeros((images, 2, 2, 3), np.uint8), np.arange(images) % 5
         config = StudyConfig.checked({"data": data, "robustness": {"models": ["any"]}})
-        return own_panel.panel_table(config, side, (), minutes)
+        return own_panel.panel_tables(config, side, (), minutes)
 
     return plan
 
 
 def test_many_small_images_train_small_networks_at_their_own_size(planned):
-    table = planned(20_000, 32, 15)
+    _, table = planned(20_000, 32, 15)
     assert (table["size"], table["pretrained"], table["arch"][0]) == (32, False, "resnet-small")
-    few = planned(500, 32, 15)
+    _, few = planned(500, 32, 15)
     assert (few["size"], few["pretrained"]) == (64, True)
 
 
 def test_only_a_few_photographs_are_cropped_at_random(planned):
-    recipes = [planned(*case, 15).get("recipe") for case in ((400, 224), (400, 32), (9000, 224))]
+    recipes = [planned(*case, 15)[1].get("recipe") for case in ((400, 224), (400, 32), (9000, 224))]
     assert recipes == ["few-photos", None, None]
 
 
@@ -38,11 +38,15 @@ def test_only_a_few_photographs_are_cropped_at_random(planned):
 def test_photographs_shrink_until_enough_updates_fit_the_time(planned, images):
     sizes = []
     for minutes in (2, 5, 15, 60):
-        table = planned(images, 224, minutes)
-        shown = table["epochs"] * 4 * min(table.get("limit", images), 0.8 * images)
-        seconds = 4 * shown * 1e-7 * table["size"] ** 2
-        assert 60 * minutes / 4 < seconds < 60 * minutes
-        sizes.append(table["size"])
+        standard, robust = tables = planned(images, 224, minutes)
+        shown = [
+            t["epochs"] * t.get("replays", 4) * min(t.get("limit", images), 0.8 * images)
+            for t in tables
+        ]
+        seconds = sum(2e-7 * n * t["size"] ** 2 for n, t in zip(shown, tables, strict=True))
+        assert min(60 * minutes / 4, 500) < seconds < 60 * minutes
+        assert standard["size"] >= robust["size"] and shown[0] < shown[1]
+        sizes.append(robust["size"])
     assert sizes == sorted(sizes) and sizes[0] < sizes[-1] == 224
 
 

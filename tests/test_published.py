@@ -1,5 +1,6 @@
 """Models in the formats of transformers and timm, held to those libraries' own pipelines."""
 
+import json
 import string
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -121,7 +122,9 @@ def clip():
     """Saved in models/clip. Gives transformers' own logits for some sentences."""
     letters = string.ascii_lowercase + "."
     words = [*letters, *(f"{each}</w>" for each in letters), "<|startoftext|>", "<|endoftext|>"]
-    tokenizer = transformers.CLIPTokenizer({word: n for n, word in enumerate(words)}, [])
+    Path("vocab.json").write_text(json.dumps({word: n for n, word in enumerate(words)}))
+    Path("merges.txt").write_text("#version: 0.2\n")
+    tokenizer = transformers.CLIPTokenizer("vocab.json", "merges.txt")
     ends = {"bos_token_id": len(words) - 2, "eos_token_id": len(words) - 1}
     torch.manual_seed(0)
     config = transformers.CLIPConfig(
@@ -253,7 +256,9 @@ def gated(monkeypatch, tmp_path):
             "HF_HUB_OFFLINE": False,
             "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
         }.items():
-            monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+            # Older releases copy some of them on import.
+            for module in ("constants", "file_download"):
+                monkeypatch.setattr(f"huggingface_hub.{module}.{name}", value, raising=False)
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield
         server.shutdown()

@@ -89,4 +89,4 @@ def test_an_interrupted_training_goes_on_from_its_checkpoint():
     spillover.train("mobilenet-small", "data.npz", epochs=2, out="interrupted", **TRAINING)
     history = json.loads(Path("interrupted/model.json").read_text())["history"]
     assert len(first) == 1 and len(history) == 2
-    pd.testing.assert_frame_equal(pd.read_csv("interrupted/metrics.csv")[:1], first)
+    pd.testing.assert_frame_equal(pd.read_csv("interrupted/metrics.csv")[first.columns][:1], first)

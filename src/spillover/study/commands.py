@@ -168,15 +168,15 @@ def audit_study(
     named = [] if isinstance(train_panel, bool) else train_panel
     wanted = [named] if isinstance(named, str) else list(named), panel_minutes or own_panel.MINUTES
 
-    def to_train(config: StudyConfig, side: int) -> dict[str, Any]:
-        decide = partial(own_panel.panel_table, config, side, *wanted)
+    def to_train(config: StudyConfig, side: int) -> list[dict[str, Any]]:
+        decide = partial(own_panel.panel_tables, config, side, *wanted)
         if out is None:
             return decide()
         # Another timing would give another plan, and so a new panel.
         folder, images = RunFolder(Path(out).expanduser()), len(open_data(data, "train").names)
         with folder.owned():
             folder.mark()
-            return dict(folder.remember(f"panel-{key_of(images, side, wanted)}", decide))
+            return list(folder.remember(f"twins-{key_of(images, side, wanted)}", decide))
 
     settings |= {"data": data}
     return Study(

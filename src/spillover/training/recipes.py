@@ -83,7 +83,7 @@ RECIPES = {
             target_updates=6000,
         ),
         Recipe(
-            "few-photos", "adamw", 1e-3, 0.05, 32, 40, "cosine", "inception", clip_norm=1,
+            "few-photos", "adamw", 5e-4, 0.05, 32, 40, "cosine", "inception", clip_norm=1,
             target_updates=6000,
         ),
         # Table 2.
@@ -92,7 +92,7 @@ RECIPES = {
     )
 }  # fmt: skip
 # Attention has no BatchNorm to absorb large steps.
-VIT_RATE_FACTOR = {"quick": 0.4, "fine-tune": 0.2, "few-photos": 0.1}
+VIT_RATE_FACTOR = {"quick": 0.4, "fine-tune": 0.2, "few-photos": 0.2}
 FEWEST_BATCHES = 8
 
 

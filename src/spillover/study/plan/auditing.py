@@ -37,7 +37,7 @@ def audit_settings(
     models: Sequence[Any],
     settings: dict[str, Any],
     panel: Any,
-    to_train: Callable[[StudyConfig, int], dict[str, Any]] | None,
+    to_train: Callable[[StudyConfig, int], list[dict[str, Any]]] | None,
     transfer: dict[str, Any],
     gates: dict[str, Any],
 ) -> dict[str, Any]:
@@ -62,8 +62,8 @@ def audit_settings(
     panel, missing, train = with_trained_panels(panel), list[str](), []
     if to_train:
         side = config.size or min(*shape[1:], *own_size)
-        train = [ranks.on_first(lambda: to_train(config, side))]
-        panel += member_names(train[0])
+        train = ranks.on_first(lambda: to_train(config, side))
+        panel += member_names(train)
     elif not panel:
         panel, missing = ranks.on_first(lambda: default_panel(gated, listing, shape))
 
