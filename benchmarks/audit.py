@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 
+import torch
 from timing import publish
 
 
@@ -41,6 +42,7 @@ def main(data: str, first: str, second: str, source: str | None = None) -> None:
             for name, model in {"first": first, "next": second}.items():
                 row = {"release": "other" if release else "this", "checkpoint": name}
                 rows.append(row | audit(model, data, out, release))
+    torch.set_num_threads(1)
     publish("audit", rows)
 
 

@@ -147,6 +147,21 @@ def test_the_survey_names_its_doubts_and_has_none_of_a_sound_model():
     assert "unfaithful" in doubts(Around(MASKS["a reversed gradient"]))
 
 
+def test_a_gradient_that_overshoots_and_still_gains_raises_no_doubt():
+    images, labels = toys.tensors(8)
+
+    def saturating(net, x):
+        nearest = images[torch.cdist(x.flatten(1), images.flatten(1)).argmin(1)]
+        return net(nearest + 0.02 * ((x - nearest) / 0.0005).tanh())
+
+    model, threats = Around(saturating), [Threat.of("2/255")]
+    far, near = (images[:4], labels[:4]), (images[4:], labels[4:])
+    assert "unfaithful" in cascade_survey(model, *far, threats, False)["doubts"]
+    assert "unfaithful" not in cascade_survey(model, *near, threats, False)["doubts"]
+    (found,) = cascade_table(model, *near, threats, False, survey={"doubts": [], "surrogates": []})
+    assert found.stages["restarts"] == (4, 0)
+
+
 def partly_blind(weight):
     """The label loses to brightness, of which the gradient shows nothing."""
 

@@ -44,6 +44,8 @@ class Narrowing:
         self.error = logits.abs().amax(1) * BF16_ERROR * (subject.fast.tuning.dtype == "bf16")
         self.unfaithful = torch.zeros_like(search.standing)
         """The images whose gradient did not say what its steps would do."""
+        self.misled = torch.zeros_like(search.standing)
+        """Those of them where curvature is no excuse. A step overshoots on most large images."""
         self._last_closed, self._last_budget = torch.zeros_like(logits), torch.zeros_like(logits)
 
     def run(self, search: Search, rows: Tensor, is_booked: bool = True) -> None:
@@ -102,7 +104,10 @@ class Narrowing:
         rows, promised = first.pairs.rows, first.promised
         gain, error = first.margin - self.clean_margin[rows], 2 * self.error[rows]
         is_kept = (gain - error <= FAITHFUL * promised) & (promised <= FAITHFUL * (gain + error))
-        self.unfaithful[rows] |= ~(is_kept & (promised > 0))
+        is_unfaithful = ~(is_kept & (promised > 0))
+        overshot = (promised > gain) & (gain >= -HOPEFUL_IMAGE * self.clean_margin[rows])
+        self.unfaithful[rows] |= is_unfaithful
+        self.misled[rows] |= is_unfaithful & ~overshot
 
 
 def _likeliest_wrong(logits: Tensor, labels: Tensor, count: int) -> Tensor:

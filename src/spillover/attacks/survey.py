@@ -59,7 +59,7 @@ def doubts_about(search: Search, narrowing: Narrowing) -> list[Doubt]:
     unbounded = Search(subject, clean, labels, Threat(search.threat.norm, huge), False)
     Narrowing(unbounded, narrowing.logits[rows]).run(unbounded, everyone)
     found: dict[Doubt, bool] = {
-        "unfaithful": bool(narrowing.unfaithful[rows].float().mean() > 1 / 4),
+        "unfaithful": bool(narrowing.misled[rows].float().mean() > 1 / 4),
         "queries": gets_further(squares(PROBE_QUERIES), QUERIES_BAR)
         and (
             gets_further(squares(MORE_QUERIES), AFRESH_BAR)

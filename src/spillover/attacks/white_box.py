@@ -77,15 +77,14 @@ class Cascade:
         doubted = (self.narrowing.unfaithful | (not is_trusted)).nonzero()[:, 0]
         subject, left = self.subject, partial(search.left, doubted)
         before = self.narrowing.clean_margin
-        by_gradient = search.margin - before
 
-        def closer(share: float) -> Tensor:
+        def closer(share: float, earlier: Tensor) -> Tensor:
             """Those that have closed this share of their gap, or whose margin never moved."""
             gain = search.margin - before
             is_hopeful = gain >= -share * before
             if is_trusted:
-                # Where no short search has passed the gradient, it did not fail after all.
-                is_hopeful &= gain > FURTHER * by_gradient
+                # A long search is worth its cost only where the short one gained something.
+                is_hopeful &= gain > FURTHER * (earlier - before)
             return left()[(is_hopeful | (gain <= 0))[left()]]
 
         def follow(name: str, slopes: Callable[[], list[Slope]]) -> None:
@@ -102,16 +101,18 @@ class Cascade:
         if self.has_gradient:
             # Each step on a random model takes many passes.
             short, long = (2, 0) if subject.is_random else (RIVALS, RIVALS)
+            earlier = search.margin.clone()
             with search.stage("restarts", left()):
                 restart(search, self.logits, left(), FIRST_STEPS, short)
-                restart(search, self.logits, closer(HOPEFUL), STEPS, long)
+                restart(search, self.logits, closer(HOPEFUL, earlier), STEPS, long)
+        earlier = search.margin.clone()
         with search.stage("square", left()):
             # Afresh as well as from the best point, since the best point can be a trap.
             try_squares(search, left(), FIRST_QUERIES)
             try_squares(search, left(), FIRST_QUERIES, from_best=True)
             if not (subject.is_random and self.has_gradient):
-                try_squares(search, closer(HOPEFUL), QUERIES)
-                try_squares(search, closer(NEAR), QUERIES, from_best=True)
+                try_squares(search, closer(HOPEFUL, earlier), QUERIES)
+                try_squares(search, closer(NEAR, earlier), QUERIES, from_best=True)
 
 
 @torch.inference_mode(False)
