@@ -34,6 +34,21 @@ def function(name: str, arguments: tuple, keywords: dict) -> float:
         return seconds(lambda: run(*arguments, out=out, **keywords))
 
 
+def whole_studies(cifar: str) -> list[dict]:
+    """The demo; then a finished 14 x 14 study, repeated and reported again."""
+    study = ["transfer", "--surrogate", "cifar10/*", "--target", "cifar10/*", "--attack", "fgsm"]
+    study += ["--limit", 200, "--data", cifar]
+    with tempfile.TemporaryDirectory() as out:
+        command(*study, "--out", f"{out}/study")
+        lines = {
+            "demo": ["demo", "--out", f"{out}/demo"],
+            "a finished run": [*study, "--out", f"{out}/study"],
+            "report": ["report", f"{out}/study"],
+        }
+        timed = {name: command(*line) for name, line in lines.items()}
+    return [{"command": k, "cli_seconds": took, "peak_mb": mb} for k, (took, mb) in timed.items()]
+
+
 def main(cifar: str, nips: str) -> None:
     pair = {"surrogates": SMALL, "targets": LARGE}
     cases = [
@@ -45,7 +60,6 @@ def main(cifar: str, nips: str) -> None:
         ("train", ("resnet-small",), {"method": "free", "epochs": 1}, cifar, (8, 5000)),
         ("craft", ("resnet18.a1_in1k",), {}, nips, (8,)),
         ("craft", ("resnet18.a1_in1k",), {"precision": "fp32"}, nips, (8,)),
-        ("robustness", (SMALL,), {"precision": "fp32"}, cifar, (8,)),
     ]
     rows = [{"command": "--help", "cli_seconds": min(command("--help")[0] for _ in range(3))}]
     for name, models, keywords, data, limits in cases:
@@ -66,7 +80,7 @@ def main(cifar: str, nips: str) -> None:
                 {"command": " ".join([name, *models, keywords.get("precision", "")]).strip()}
                 | {"images": limit, "cli_seconds": took, "python_seconds": inside, "peak_mb": peak}
             )
-    publish("commands", rows)
+    publish("commands", rows + whole_studies(cifar))
 
 
 if __name__ == "__main__":

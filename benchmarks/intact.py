@@ -50,7 +50,8 @@ def rate(name: str, data: str, is_peer: bool) -> float:
         device = next(network.parameters()).device
         attack = getattr(torchattack, peer)(network, normalise, device, EPS, STEPS, **options)
     else:
-        model, sizes = spillover.load_model(model_name), {"step_size": EPS / STEPS}
+        model = spillover.load_model(model_name)
+        sizes = {"step_size": EPS / STEPS} if name == "ilpd" else {}
         attack = partial(getattr(attacks, name), model, eps=EPS, steps=STEPS, **sizes)
     images, labels = sample(data, 8 * SCALE, 224)
     return len(images) / min(seconds(lambda: attack(images, labels)) for _ in range(2))
