@@ -48,7 +48,9 @@ def rate(name: str, data: str, is_peer: bool) -> float:
         timm.layers.set_fused_attn(False)
         normalise, network = stock(model_name)
         device = next(network.parameters()).device
-        attack = getattr(torchattack, peer)(network, normalise, device, EPS, STEPS, **options)
+        attack = getattr(torchattack, peer)(
+            network, normalise, device, eps=EPS, steps=STEPS, **options
+        )
     else:
         model = spillover.load_model(model_name)
         sizes = {"step_size": EPS / STEPS} if name == "ilpd" else {}

@@ -1,6 +1,6 @@
 """Free AT beside a plain fp32 PyTorch loop with a torchvision DataLoader, in updates per second.
 
-    python benchmarks/training.py CIFAR10 JPEG_FOLDERS
+    python benchmarks/training.py CIFAR10 PHOTO_FOLDERS
 
 Both sides use one model, batch size, augmentation and optimiser (SGD with momentum).
 """
