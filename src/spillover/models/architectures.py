@@ -41,6 +41,9 @@ class Architecture:
 
     def outline(self, classes: int, size: int | None = None) -> nn.Module:
         """The layers and their shapes, with no memory behind them."""
+        # Imported out here, or any tensor that it makes on import would be hollow too.
+        import timm  # noqa: F401
+
         with torch.device("meta"):
             return self.build(classes, size or self.size)
 
