@@ -3,7 +3,8 @@
     python studies/leaderboard.py CIFAR10 NIPS2017 OUT [SURROGATE ...]
 
 All attacks run on a few images. The best published ones then meet ours on more images, and at
-16/255. It writes OUT/SURROGATE.csv, and resumes when it is run again.
+16/255. It writes OUT/SURROGATE.csv, and resumes when it is run again. `over_spill` is a paired
+difference from `spill`: in accuracy, or on the targeted board in success.
 """
 
 import sys
