@@ -62,6 +62,11 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
     return content
 
 
+def digest_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
 def key_of(*parts: object) -> str:
     """A short name for everything that decides a result."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:20]

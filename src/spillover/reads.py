@@ -1,6 +1,5 @@
 """The files that a user's code reads, which decide its results as much as its source does."""
 
-import hashlib
 import os
 import sys
 import sysconfig
@@ -10,6 +9,8 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import FrameType
 from typing import Any, TypeVar
+
+from spillover.files import digest_of
 
 T = TypeVar("T")
 Digests = dict[Path, bytes]
@@ -54,14 +55,9 @@ def watching(work: Callable[[], T]) -> tuple[T, Digests]:
         # A temporary file may be gone by now.
         for module, path in [read for read in _watched.pop() if read[1].is_file()]:
             if module:
-                _by_imports.append((module, _digest(path)))
+                _by_imports.append((module, digest_of(path)))
             elif path not in digests:
-                digests[path] = _digest(path)
-
-
-def _digest(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()
+                digests[path] = digest_of(path)
 
 
 @cache

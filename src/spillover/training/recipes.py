@@ -82,15 +82,14 @@ RECIPES = {
             "fine-tune", "adamw", 5e-4, 0.05, 32, 5, "cosine", "shift", clip_norm=1,
             target_updates=6000,
         ),
-        Recipe(
-            "few-photos", "adamw", 5e-4, 0.05, 32, 40, "cosine", "inception", clip_norm=1,
-            target_updates=6000,
-        ),
         # Table 2.
         Recipe("paper-cnn", "sgd", 0.1, 1e-4, 256, 90, "staircase", "none", patience=5, size=224),
         Recipe("paper-vit", "adamw", 1e-3, 0.1, 256, 300, "cosine", "inception", 1, size=224),
     )
 }  # fmt: skip
+RECIPES["few-photos"] = replace(
+    RECIPES["fine-tune"], name="few-photos", epochs=40, augment="inception"
+)
 # Attention has no BatchNorm to absorb large steps.
 VIT_RATE_FACTOR = {"quick": 0.4, "fine-tune": 0.2, "few-photos": 0.2}
 FEWEST_BATCHES = 8

@@ -1,6 +1,5 @@
 """What a run measured of a trained folder is kept, so a finished run loads no such model again."""
 
-import hashlib
 from collections.abc import Callable
 from dataclasses import replace
 from importlib.metadata import version
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from spillover import __version__
-from spillover.files import key_of
+from spillover.files import digest_of, key_of
 from spillover.models import trained_format, zoo
 from spillover.models.info import ModelInfo
 from spillover.store.run_folder import RunFolder
@@ -25,11 +24,6 @@ def _self_contained(source: Any) -> Path | None:
     return None if "origin" in start or start.get("defence") else path
 
 
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def remembered(
     folder: RunFolder, source: Any, settings: Any, measure: Callable[[], ModelInfo]
 ) -> ModelInfo:
@@ -40,7 +34,9 @@ def remembered(
     def facts() -> dict[str, Any]:
         return vars(replace(measure(), seen=None))
 
-    files = [_digest(path / name) for name in (trained_format.DESCRIPTION, trained_format.BEST)]
+    files = [
+        digest_of(path / name).hex() for name in (trained_format.DESCRIPTION, trained_format.BEST)
+    ]
     key = key_of(files, settings, __version__, version("torch"), version("timm"))
     info = ModelInfo(**folder.remember(f"model-{key}", facts))
     seen = np.load(path / info.trained["seen"])
