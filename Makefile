@@ -1,6 +1,9 @@
-PYTHON ?= python3
+# onnxruntime, which the tests need, has no build for a later Python than .python-version's.
+PYTHON ?= $(or $(shell command -v python$$(cat .python-version)),python3)
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+# Both are pure Python. torchattack declares none after 3.13, and torchattacks pins an old requests.
+PEERS := --no-deps --ignore-requires-python torchattack torchattacks
 
 .PHONY: test test-slow test-lowest gpu-check lint demo dev
 
@@ -15,7 +18,7 @@ test-lowest: .venv/.lowest
 
 # It installs nothing: it takes .venv if there is one, and otherwise the Python that you name.
 gpu-check:
-	PYTHONPATH=$(CURDIR)/src $(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check.py
+	PYTHONPATH=$(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH)) $(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check.py
 
 lint: dev
 	$(BIN)/ruff check .
@@ -45,11 +48,10 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv/lowest
 	grep -oE '[a-z_-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > .venv/lowest/floors.txt
 	.venv/lowest/bin/pip install --quiet --constraint .venv/lowest/floors.txt --editable '.[dev]'
-	.venv/lowest/bin/pip install --quiet --no-deps torchattacks
+	.venv/lowest/bin/pip install --quiet $(PEERS)
 	touch $@
 
-# torchattacks pins a release of requests from 2020, which the tests do not need.
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(PIP) --editable '.[dev]'
-	$(PIP) --no-deps torchattacks
+	$(PIP) $(PEERS)
 	touch $@

@@ -5,14 +5,12 @@ import os
 from collections.abc import Callable
 from datetime import timedelta
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from spillover.errors import SpilloverError
-
-T = TypeVar("T")
 
 
 def count() -> int:
@@ -32,7 +30,7 @@ def join() -> None:
         atexit.register(dist.destroy_process_group)
 
 
-def gather(value: T) -> list[T]:
+def gather[T](value: T) -> list[T]:
     """Every rank's value, in rank order. It also waits for them all."""
     if count() == 1:
         return [value]
@@ -46,7 +44,7 @@ def wait() -> None:
     gather(None)
 
 
-def on_first(work: Callable[[], T]) -> T:
+def on_first[T](work: Callable[[], T]) -> T:
     """Do the work on rank 0, and give all ranks its result or its refusal."""
     if count() == 1:
         return work()

@@ -8,11 +8,10 @@ from functools import cache
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any
 
 from spillover.files import digest_of
 
-T = TypeVar("T")
 Digests = dict[Path, bytes]
 
 _INSTALLED = [
@@ -41,7 +40,7 @@ def read_on_import(module: ModuleSpec) -> list[bytes]:
     return [digest for spec, digest in _by_imports if spec is module]
 
 
-def watching(work: Callable[[], T]) -> tuple[T, Digests]:
+def watching[T](work: Callable[[], T]) -> tuple[T, Digests]:
     """Its result and the files that it read. Those read by an import go to `read_on_import`."""
     _listen()
     digests: Digests = {}

@@ -33,7 +33,7 @@ def in_all(rights: Iterable[Array]) -> Array:
     """Every table's images are a prefix of the sample."""
     rights = list(rights)
     shortest = min(map(len, rights))
-    return np.logical_and.reduce([right[:shortest] for right in rights])  # type: ignore[no-any-return]
+    return np.logical_and.reduce([right[:shortest] for right in rights])
 
 
 class Panel:

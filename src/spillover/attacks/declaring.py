@@ -4,11 +4,9 @@ import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from torch import Tensor
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Outcome(NamedTuple):
@@ -36,7 +34,7 @@ class Declaration:
         return self.passes(SimpleNamespace(**arguments)) if self.passes else None
 
 
-def declare(
+def declare[F: Callable[..., Any]](
     passes: Callable[[Any], float] | None = None,
     *,
     needs_gradient: bool = True,

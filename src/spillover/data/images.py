@@ -12,7 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,11 +26,8 @@ WORKERS = min(16, os.cpu_count() or 1)
 # Below this, Python's share of decoding is so large that threads only fight over its lock.
 THREADED_FROM_PIXELS = 96 * 96
 
-T = TypeVar("T")
-R = TypeVar("R")
 
-
-def ahead(work: Callable[[T], R], items: Iterable[T], workers: int = WORKERS) -> Iterator[R]:
+def ahead[T, R](work: Callable[[T], R], items: Iterable[T], workers: int = WORKERS) -> Iterator[R]:
     """Like map, but up to `workers` items are in hand while the caller uses the last."""
     with ThreadPoolExecutor(workers) as pool:
         pending: deque[Future[R]] = deque()

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import numpy as np
 
@@ -28,15 +28,13 @@ IN_COLUMNS = {
 }
 YES, NO = {"true", "yes", "1"}, {"false", "no", "0"}
 
-Part = TypeVar("Part")
-
 
 def split_of(path: Path) -> str | None:
     words = re.split(r"[^a-z]+", path.stem.lower())
     return next((word for word in words if word in ALL_SPLITS), None)
 
 
-def by_split(
+def by_split[Part](
     origin: object,
     use: Use,
     parts: Iterable[tuple[str | None, Part]],

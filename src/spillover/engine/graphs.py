@@ -4,12 +4,9 @@ import gc
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
-
-T = TypeVar("T")
 
 REHEARSALS = 2
 # A graph holds its memory for good, and work that needs much of it gains nothing.
@@ -22,7 +19,7 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-class Replayed(Generic[T]):
+class Replayed[T]:
     """Runs the work as usual a few times, then records its kernels and replays them.
 
     A replay runs no Python, so the work must keep its state in tensors and change them in

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 from warnings import catch_warnings
 
 import torch
@@ -21,7 +21,6 @@ Shape = Sequence[int]
 Forward = Callable[[Tensor], Tensor]
 # Takes logits and labels, and gives one value for each image.
 Loss = Callable[[Tensor, Tensor], Tensor]
-T = TypeVar("T")
 
 SIZES = 4
 CPU_FEWEST = 8
@@ -160,7 +159,7 @@ class Engine:
                 self.replayed[kind] = Replayed(one_pass, points.device)
             return Pass(*(part[:count].clone() for part in self.replayed[kind](points, labels)))
 
-    def in_chunks(self, count: int, work: Callable[[slice], T]) -> Iterator[tuple[slice, T]]:
+    def in_chunks[T](self, count: int, work: Callable[[slice], T]) -> Iterator[tuple[slice, T]]:
         """Do the work a chunk at a time, halving the chunk when the device runs out of memory."""
         start = 0
         while start < count:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +22,6 @@ from spillover.models.outputs import Network, Readout
 from spillover.models.preprocessing import Preprocessing
 
 VOTES = 15
-Module = TypeVar("Module", bound=nn.Module)
 
 
 @contextmanager
@@ -41,7 +40,7 @@ def evaluating(network: nn.Module) -> Iterator[None]:
                 layer.train(mode)
 
 
-def _differentiable(module: Module) -> Module:
+def _differentiable[Module: nn.Module](module: Module) -> Module:
     """Weights made under inference_mode cannot enter a backward pass, but their copies can."""
     if not any(tensor.is_inference() for tensor in chain(module.parameters(), module.buffers())):
         return module

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar, get_args
+from typing import TYPE_CHECKING, get_args
 
 import numpy as np
 import pandas as pd
@@ -33,7 +33,6 @@ from spillover.threat import Norm, Threat, parse_number
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-T = TypeVar("T")
 MOST_COLUMNS = 18
 MOST_ROWS = 80
 
@@ -265,7 +264,7 @@ def _checked(measure: Measured | None) -> Measured | None:
     return measure and _named("measure", {each: each for each in get_args(Measured)}, measure)
 
 
-def _named(kind: str, known: Mapping[str, T], name: str) -> T:
+def _named[T](kind: str, known: Mapping[str, T], name: str) -> T:
     if name not in known:
         choices = ", ".join(known) or "none"
         raise SpilloverError(

@@ -2,14 +2,13 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 from torch import nn
 
 from spillover.errors import SpilloverError, nearest
 
-T = TypeVar("T")
-Several: TypeAlias = T | Sequence[T]
+type Several[T] = T | Sequence[T]
 Folder = str | os.PathLike[str]
 # A name, a card or a trained folder; a module; or any of those under a name of your own.
 Model = Folder | nn.Module | Mapping[str, Folder | nn.Module]

@@ -48,7 +48,7 @@ def _panel(ax: Any, panel: Heatmap, dark_is_high: bool) -> Any:
     ax.spines[:].set_visible(False)
     inks = np.where((100 - values if dark_is_high else values) < 55, "white", "black")
     centred = {"ha": "center", "va": "center", "size": size, "in_layout": False}
-    for row, column in np.argwhere(annotated & ~np.isnan(values)):
+    for row, column in np.argwhere(annotated & ~np.isnan(values)).tolist():
         text = f"{values[row, column]:.0f}"
         ax.text(column + 0.5, row + 0.5, text, color=inks[row, column], **centred)
     for row, column, stroke in panel.outlines:

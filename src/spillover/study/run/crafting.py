@@ -156,7 +156,7 @@ class Crafting:
             new = np.flatnonzero((pixels != last["pixels"]).any((1, 2, 3)))
         if not len(new):
             return last
-        predictions = model.predict(crafted[new], True, self.config.seed).cpu().numpy()
+        predictions = model.predict(crafted[new.tolist()], True, self.config.seed).cpu().numpy()
         found = distortion(pixels[new], clean[new]) | {"predictions": predictions}
         for name in found if last else ():
             found[name], values = last[name].copy(), found[name]

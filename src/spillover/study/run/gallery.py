@@ -25,7 +25,7 @@ def gallery(
         kept = (
             (cell.predictions == sample.labels[cell.images]).sum() if sample and is_audited else 0
         )
-        return not is_audited, cell.role != "transfer", -(cell.eps or 0), kept
+        return not is_audited, cell.role != "transfer", -(cell.eps or 0), int(kept)
 
     count, chosen = sample.count(GALLERY_IMAGES) if sample else 0, dict[tuple[str, str], int]()
     ranked = sorted(enumerate(cells), key=lambda each: rank(each[1]))

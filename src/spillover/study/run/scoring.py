@@ -69,7 +69,6 @@ class Scoring:
         passes = FORWARD_COST * votes * sum(map(self.images_left, shards))
         for start in shards:
             for piece in self._missing(start):
-                # Not read ahead: np.load uses ast, which is not thread-safe in Python 3.11.
                 batches = [to_tensor(pixels) for pixels in piece.load()]
                 model = model or workspace.tuned(self.target, tuple(batches[0].shape[1:]), passes)
                 exact, seed = piece.key in self._exact, workspace.config.seed

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -31,7 +30,6 @@ BEATEN_LEVEL = 0.005
 UNTRIED, UNUSABLE = -2, -3
 
 Right = NDArray[np.bool_]
-Entrant = TypeVar("Entrant")
 
 
 @contextmanager
@@ -50,7 +48,7 @@ def _wins(first: Right, second: Right, level: float) -> bool:
     return wins > 0 and bool(bdtrc(wins - 1, wins + losses, 0.5) < level)
 
 
-def race(
+def race[Entrant](
     entrants: Iterable[Entrant],
     judge: Callable[[Entrant, Indices], Right],
     images: int,
