@@ -1,5 +1,6 @@
 """What must hold for every part, alone and combined."""
 
+import contextlib
 import copy
 import inspect
 import pickle
@@ -16,6 +17,7 @@ from spillover.attacks.catalogue import catalogue
 from spillover.attacks.declaring import defaults_of
 from spillover.engine.passes import Tuning
 from spillover.engine.watching import has_hooks
+from spillover.models.classifier import Ensemble
 
 PARTS = sorted(name for name, attack in BUILT_IN.items() if hasattr(attack, "recipes"))
 COMBINED = ["dim+tim+sgm", "ssa+dim+vmi-fgsm", "bsr+ilpd", "sim+pgn+bfa", "mumodig+ilpd+bpa+tgr"]
@@ -119,6 +121,78 @@ def test_the_network_is_left_as_it_was_and_tuning_hides_no_change(name):
     assert all(torch.equal(state[key], value) for key, value in network.state_dict().items())
     assert all(parameter.grad is None for parameter in network.parameters())
     assert torch.equal(attacks.input_gradients(network, *case), plain)
+
+
+def dtypes_seen(network):
+    """By a wrapper, since a hook would keep the network in fp32."""
+    seen = set()
+
+    class Noting(type(network.stem[0])):
+        def forward(self, images):
+            seen.add(self.weight.dtype)
+            return super().forward(images)
+
+    network.stem[0].__class__ = Noting
+    return seen
+
+
+@pytest.mark.parametrize("name", ["sgm", "bpa", "pna", "tgr", "ilpd", "bfa", "cfm", "sgm+ilpd"])
+def test_hooks_on_bf16_weights_make_the_same_change(name):
+    network, case = Hybrid(), toys.tensors(4)
+    seen, state = dtypes_seen(network), copy.deepcopy(network.state_dict())
+    options = {"norm": "l2", "steps": 1}
+    options |= {"step_size": 0.5} if "step_size" in defaults_of(quick(name)[0]) else {}
+
+    def step(attack, model):
+        return (run(attack, model, *case, 0.5, **options) - case[0]).flatten(1)
+
+    expected = step(name, network)
+    assert seen == {torch.float32}
+    model = spillover.Classifier(network, precision="bf16")
+    step(name, model)
+    seen.clear()
+    error = (step(name, model) - expected).norm()
+    unchanged = (attacks.mi_fgsm(network, *case, 0.5, 1, norm="l2") - case[0]).flatten(1)
+    assert torch.bfloat16 in seen and 0 < error < 0.5 * (unchanged - expected).norm()
+    torch.testing.assert_close(network.state_dict(), state, rtol=0, atol=0)
+
+
+def test_a_users_change_or_hook_or_a_pinned_fp32_keeps_the_weights_in_fp32():
+    network, case = Hybrid(), toys.tensors(2)
+    seen, own = dtypes_seen(network), attacks.Part(change=lambda model: contextlib.nullcontext())
+    model = spillover.Classifier(network, precision="bf16")
+    attacks.sgm(model, *case, EPS, 1)
+    assert torch.bfloat16 in seen
+    seen.clear()
+    attacks.iterate(model, *case, EPS, *attacks.sgm.parts(), own, steps=1)
+    with network.stem.register_forward_hook(lambda *_: None):
+        attacks.sgm(model, *case, EPS, 1)
+    model.pin(case[0].shape[1:], Tuning("fp32", 8, rewritten=False))
+    attacks.sgm(model, *case, EPS, 1)
+    assert seen == {torch.float32}
+
+
+def test_an_ensemble_on_bf16_weights_preprocesses_in_fp32():
+    members = [spillover.Classifier(Hybrid(seed), precision="bf16") for seed in (0, 1)]
+    ensemble, given = Ensemble(members), set()
+    engine = ensemble.intact_in_bf16((3, toys.SIZE, toys.SIZE), 100)
+    for layer in (members[1].preprocessing, members[1].network):
+        layer.register_forward_pre_hook(lambda layer, inputs: given.add((layer, inputs[0].dtype)))
+    engine.logits(toys.tensors(2)[0])
+    assert given == {
+        (members[1].preprocessing, torch.float32),
+        (members[1].network, torch.bfloat16),
+    }
+
+
+def test_hooks_on_bf16_weights_see_an_edit_of_the_weights():
+    network, case = Hybrid(), toys.tensors(2)
+    model = spillover.Classifier(network, precision="bf16")
+    before = attacks.sgm(model, *case, EPS, 1)
+    network.stem[0].weight.data.neg_()
+    after = attacks.sgm(model, *case, EPS, 1)
+    fresh = attacks.sgm(spillover.Classifier(network, precision="bf16"), *case, EPS, 1)
+    assert torch.equal(after, fresh) and not torch.equal(after, before)
 
 
 @pytest.mark.parametrize(

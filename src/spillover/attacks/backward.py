@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
+from functools import partial, reduce
+from itertools import product
 from typing import Any
 
 import torch
@@ -50,7 +51,7 @@ def rerouting(
             hooks.enter_context(model.register_forward_hook(refuse))
             yield
 
-    return Part(change=change)
+    return Part(change=change, hooks_in_bf16=True)
 
 
 def _change_input_gradient(node: Node, slot: int, change: Callable[[Tensor], Tensor]) -> None:
@@ -158,14 +159,21 @@ def _through_soft_pool(
     gradient: Tensor,
 ) -> Tensor:
     """The gradient of a log-sum-exp over each window. Like the authors, it pads with zeros."""
-    with torch.enable_grad():
-        windows = leaf = before.detach().requires_grad_()
-        for axis, length, step, pad in zip((2, 3), size, stride, padding, strict=True):
-            spare = (gradient.shape[axis] - 1) * step + length - before.shape[axis] - pad
-            margins = (0, 0) * (windows.ndim - 1 - axis) + (pad, spare)
-            windows = F.pad(windows, margins).unfold(axis, length, step)
-        soft = (windows * temperature).logsumexp((-2, -1)) / temperature
-        return torch.autograd.grad(soft, leaf, gradient)[0]
+    ends = [(count - 1) * step + 1 for count, step in zip(gradient.shape[2:], stride, strict=True)]
+    (top, left), (height, width) = padding, before.shape[2:]
+    bottom, right = ends[0] + size[0] - 1 - height - top, ends[1] + size[1] - 1 - width - left
+    padded = F.pad(before, (left, right, top, bottom))
+    # For each place in a window, that pixel of every window.
+    places = [
+        (..., slice(row, row + ends[0], stride[0]), slice(column, column + ends[1], stride[1]))
+        for row, column in product(range(size[0]), range(size[1]))
+    ]
+    highest = reduce(torch.maximum, (padded[place] for place in places))
+    weights = [(padded[place] - highest).mul_(temperature).exp_() for place in places]
+    share, total = gradient / reduce(torch.add, weights), torch.zeros_like(padded)
+    for place, weight in zip(places, weights, strict=True):
+        total[place].addcmul_(weight, share)
+    return F.pad(total, (-left, -right, -top, -bottom))
 
 
 @combinable(source="Wei et al., 2022", seeded=False)

@@ -213,6 +213,8 @@ class Batch:
         def hook(name: str, layer: Any, inputs: Any, output: Any) -> Tensor:
             if not isinstance(output, Tensor):
                 raise SpilloverError(f"The layer '{name}' of {whose.name} gives no single tensor.")
+            if output.dtype == torch.bfloat16:
+                return replacement(name, output.float()).bfloat16()
             return replacement(name, output)
 
         with ExitStack() as hooks:
@@ -239,7 +241,8 @@ class Batch:
     def outputs(self, layers: Sequence[str], images: Tensor) -> dict[str, Tensor]:
         """The layers' outputs, without a gradient. It may be called from inside a loss."""
         with self.watching(layers) as features, torch.no_grad(), self._seeded():
-            self.model(images)
+            self.model.runner.intact(self.engine).forward(images)
+        self.model.count_queries(len(images))
         return features
 
     def features(self, layer: str, images: Tensor) -> Tensor:
@@ -247,10 +250,11 @@ class Batch:
 
     def feature_gradients(self, layers: Sequence[str], images: Tensor) -> list[Tensor]:
         """Of the label's logit, at each layer. It counts as a pass, though it stops there."""
+        forward = self.model.runner.intact(self.engine).forward
 
         def one_chunk(rows: slice) -> Sequence[Tensor]:
             with self.watching(layers) as features, torch.enable_grad(), self._seeded():
-                logits = self.model.plain(images[rows].detach().requires_grad_())
+                logits = forward(images[rows].detach().requires_grad_())
                 own = logits.gather(1, self.labels[rows, None]).sum()
                 return torch.autograd.grad(own, [features[name] for name in layers])
 
@@ -272,12 +276,17 @@ class Batch:
 
 
 def batches(
-    model: Classifier, images: Tensor, labels: Tensor, passes_each: float, seed: int = 0
+    model: Classifier,
+    images: Tensor,
+    labels: Tensor,
+    passes_each: float,
+    seed: int = 0,
+    engine: Engine | None = None,
 ) -> Iterator[tuple[slice, Batch]]:
     """Groups of a few chunks, so that working memory does not grow with the input."""
     if not len(images):
         return
-    engine = model.engine(images.shape[1:], passes_each * len(images))
+    engine = engine or model.engine(images.shape[1:], passes_each * len(images))
     size = CHUNKS_PER_GROUP * engine.chunk
     for start in range(0, len(images), size):
         rows = slice(start, start + size)

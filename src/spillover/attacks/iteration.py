@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from spillover.attacks.batch import CROSS_ENTROPY, ITSELF, Batch, Objective, Views, batches
 from spillover.attacks.inputs import Budget, at_least_one, checked
 from spillover.attacks.norms import Ball, ball_around
+from spillover.engine.passes import Engine
 from spillover.engine.threads import free_cores
 from spillover.errors import SpilloverError
 from spillover.models.classifier import Classifier
@@ -36,6 +37,8 @@ class Part:
     """How many times over it multiplies the cost of a step."""
     setup_passes: float = 0
     """What it spends on each image once, whatever the other parts."""
+    hooks_in_bf16: bool = False
+    """Its change or objective hooks layers, edits no weight, and can take bf16 tensors."""
 
 
 def passes_of(parts: Sequence[Part], steps: int) -> float:
@@ -108,10 +111,11 @@ def iterate_budgets(
         return results
 
     changes, cost = [part.change for part in parts if part.change], passes_of(parts, steps)
+    engine = _intact_in_bf16(model, images, parts, cost)
     with ExitStack() as changed:
         for change in changes:
             changed.enter_context(change(model))
-        for rows, batch in batches(model, images, labels, 0 if changes else cost, seed):
+        for rows, batch in batches(model, images, labels, 0 if changes else cost, seed, engine):
             batch.engine = model.runner.intact(batch.engine) if changes else batch.engine
             balls = [ball_around(batch.clean, threat, model.grey) for threat in threats]
             iterates = [b.start(batch.dice.signed) if random_start else b.clean for b in balls]
@@ -142,6 +146,20 @@ def iterate_budgets(
             for result, last in zip(results, iterates, strict=True):
                 result[rows][active] = last.to(result.device)
     return results
+
+
+def _intact_in_bf16(
+    model: Classifier, images: Tensor, parts: Sequence[Part], cost: float
+) -> Engine | None:
+    """If the attack hooks layers, and every part that may do so allows it."""
+
+    def may_hook(part: Part) -> bool:
+        objective = part.objective or CROSS_ENTROPY
+        return bool(part.change or callable(objective) or objective.layers or objective.during)
+
+    if {part.hooks_in_bf16 for part in parts if may_hook(part)} != {True} or not len(images):
+        return None
+    return model.intact_in_bf16(images.shape[1:], cost * len(images))
 
 
 def _step_size(threat: Threat, steps: int, given: Budget | None, reach: float) -> float:

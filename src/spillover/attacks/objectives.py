@@ -45,7 +45,7 @@ def ilpd(*, layer: str | None = None, kept: float = 0.1, noise: float = 0.05) ->
 
         return replace(CROSS_ENTROPY, during=during)
 
-    return Part(objective=decayed)
+    return Part(objective=decayed, hooks_in_bf16=True)
 
 
 @combinable(source="Wang et al., 2024", seeded=False)
@@ -78,7 +78,7 @@ def bfa(*, layer: str | None = None, rounds: int = 30, distance: float = 28.0) -
 
         return Objective(loss, layers)
 
-    return Part(objective=weighted, setup_passes=2 * rounds)
+    return Part(objective=weighted, setup_passes=2 * rounds, hooks_in_bf16=True)
 
 
 def _smooth_and_diverse(growth: float) -> dict[Combinable, dict[str, float]]:
@@ -121,7 +121,7 @@ def cfm(*, pool: Pool | None = None, chance: float = 0.1, most: float = 0.75) ->
 
         return replace(FALLING_LOGIT, during=lambda chunk: batch.replacing(list(clean), mix))
 
-    return Part(objective=mixed)
+    return Part(objective=mixed, hooks_in_bf16=True)
 
 
 def _late_layers(batch: Batch) -> list[str]:

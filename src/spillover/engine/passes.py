@@ -112,7 +112,7 @@ def _one_pass(name: str, forward: Forward, loss: Loss, points: Tensor, labels: T
 class Engine:
     def __init__(self, name: str, forward: Forward, tuning: Tuning, replays: bool = False) -> None:
         self.name, self.tuning, self.chunk = name, tuning, tuning.chunk
-        self._forward, self.replays = forward, replays
+        self.forward, self.replays = forward, replays
         self.replayed: dict[tuple[Shape, torch.dtype, Loss], Replayed[Pass]] = {}
 
     def _filled(self, rows: Tensor) -> Tensor:
@@ -129,7 +129,7 @@ class Engine:
         """Of any number of images, as uint8 or as floats."""
 
         def one_chunk(rows: slice) -> Tensor:
-            return self._forward(self._filled(as_floats(images[rows])))[: rows.stop - rows.start]
+            return self.forward(self._filled(as_floats(images[rows])))[: rows.stop - rows.start]
 
         with torch.no_grad(), without_tf32(images.device):
             return torch.cat([logits for _, logits in self.in_chunks(len(images), one_chunk)])
@@ -151,7 +151,7 @@ class Engine:
         # Any other loss is a user's: it sees no filling, and a graph would freeze its Python.
         is_own = loss in (log_odds_against, margin_toward)
         unfilled = loss if is_own else lambda logits, labels: loss(logits[:count], labels[:count])
-        one_pass = partial(_one_pass, self.name, self._forward, unfilled)
+        one_pass = partial(_one_pass, self.name, self.forward, unfilled)
         with without_tf32(points.device):
             if not (self.replays and is_own):
                 return Pass(*(part[:count] for part in one_pass(points, labels)))

@@ -4,6 +4,7 @@ import copy
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -23,10 +24,8 @@ def rewrite(network: nn.Module, dtype: torch.dtype, device: torch.device) -> nn.
     network = copy.deepcopy(network).eval().requires_grad_(False)
     follower = sole_followers(network)
     folded = _fold_norms(follower)
-    # Remaining norms keep fp32 statistics: rounding a mean shifts every pixel the same way.
-    for module in network.modules():
-        if not isinstance(module, nn.BatchNorm2d):
-            module._apply(partial(_cast, dtype=dtype), recurse=False)
+    for module in _castable(network):
+        module._apply(partial(_cast, dtype=dtype), recurse=False)
     suit_device(network, device)
     is_x86 = torch.backends.cpu.get_cpu_capability() in {"AVX2", "AVX512"}
     has_kernels = dtype == torch.float32 or has_native_bf16(device)
@@ -36,6 +35,20 @@ def rewrite(network: nn.Module, dtype: torch.dtype, device: torch.device) -> nn.
             if type(layer) is nn.Linear and "forward" not in vars(layer):
                 layer.forward = FrozenLinear(layer)  # type: ignore[method-assign,assignment]
     return network
+
+
+def cast_weights(network: nn.Module, dtype: torch.dtype) -> dict[Tensor, Tensor]:
+    """For each tensor that `rewrite` would cast, its stand-in."""
+    return {
+        tensor: _cast(tensor.detach(), dtype).requires_grad_(tensor.requires_grad)
+        for module in _castable(network)
+        for tensor in chain(module.parameters(False), module.buffers(False))
+    }
+
+
+def _castable(network: nn.Module) -> list[nn.Module]:
+    """Norms keep fp32 statistics: rounding a mean shifts every pixel the same way."""
+    return [module for module in network.modules() if not isinstance(module, nn.BatchNorm2d)]
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -129,8 +142,8 @@ def _chain(module: Any, follower: dict[Any, Any]) -> Iterator[Any]:
 def _freeze_convolutions(network: nn.Module, follower: dict[Any, Any], folded: set[Any]) -> None:
     gains: dict[Any, Tensor] = {}
     for norm in filter(_is_frozen_norm, follower.keys() - folded):
-        chain = _chain(norm, follower)
-        relu, conv = next(chain), next(chain, None)
+        after_norm = _chain(norm, follower)
+        relu, conv = next(after_norm), next(after_norm, None)
         is_plain = type(conv) is nn.Conv2d and conv.stride == (1, 1) and convolution.supported(conv)
         if is_plain and ACTIVATIONS.get(type(relu)) == "relu":
             gains[conv] = _gain(norm)

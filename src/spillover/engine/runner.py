@@ -1,7 +1,9 @@
 """A network's engines and tuned copies. Unless one is pinned, they improve as the work adds up."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -21,6 +23,7 @@ STOCK_LAYERS = (
 )  # fmt: skip
 
 StandIn = Callable[[nn.Module], Callable[[Tensor], Any]]
+Cast = Callable[[nn.Module], dict[Tensor, Tensor]]
 
 
 class Runnable(Protocol):
@@ -38,6 +41,8 @@ class Runnable(Protocol):
     def modules(self) -> Iterator[nn.Module]: ...
 
     def plain(self, images: Tensor) -> Tensor: ...
+
+    def on_weights(self, cast: Cast) -> Forward: ...
 
     def through(self, stand_in: StandIn, dtype: torch.dtype) -> Forward: ...
 
@@ -57,6 +62,7 @@ class Runner:
         self._chosen: dict[tuple[Shape, int], Engine] = {}
         self._pinned: dict[Shape, Engine] = {}
         self._in_fp32: dict[tuple[Shape, Tuning], Engine] = {}
+        self._intact_in_bf16: dict[Shape, Engine | None] = {}
         self.scorer = Scorer()
 
     def _refresh(self) -> None:
@@ -68,16 +74,19 @@ class Runner:
         return repr(self._model.network)
 
     def engine_for(self, tuning: Tuning) -> Engine:
-        if not tuning.rewritten:
+        if not tuning.rewritten and tuning.dtype == "fp32":
             return Engine(self.name, self._model.plain, tuning)
+        from spillover.engine.rewrite import cast_weights, rewrite
+
         dtype = torch.bfloat16 if tuning.dtype == "bf16" else torch.float32
         if self._snapshot is None:
             self._snapshot = Snapshot(self._model.network)
             self._layers = list(self._model.modules())
+        if not tuning.rewritten:
+            forward = self._model.on_weights(partial(cast_weights, dtype=dtype))
+            return Engine(self.name, forward, tuning)
 
         def stand_in(network: nn.Module) -> Callable[[Tensor], Any]:
-            from spillover.engine.rewrite import rewrite
-
             if (network, dtype) not in self._copies:
                 self._copies[network, dtype] = rewrite(network, dtype, self.device)
             copied = self._copies[network, dtype]
@@ -87,11 +96,14 @@ class Runner:
         replays = self.device.type == "cuda" and is_stock
         return Engine(self.name, self._model.through(stand_in, dtype), tuning, replays)
 
-    def choose(self, shape: Shape, passes: float) -> Engine:
-        """For this job alone, whatever ran before it."""
+    def _stage(self, shape: Shape, passes: float) -> int:
         self._refresh()
         stays_plain = self.precision == "fp32" or has_hooks(self._model.modules())
-        stage = 0 if stays_plain else tuner.stage_of(self, shape, passes)
+        return 0 if stays_plain else tuner.stage_of(self, shape, passes)
+
+    def choose(self, shape: Shape, passes: float) -> Engine:
+        """For this job alone, whatever ran before it."""
+        stage = self._stage(shape, passes)
         if (shape, stage) not in self._chosen:
             self._chosen[shape, stage] = tuner.choose(self, shape, stage)
         return self._chosen[shape, stage]
@@ -115,7 +127,20 @@ class Runner:
         )
 
     def intact(self, engine: Engine) -> Engine:
+        if not engine.tuning.rewritten:
+            return engine
         return self.engine_for(_plain(replace(engine.tuning, chunk=engine.chunk)))
+
+    def intact_in_bf16(self, shape: Shape, passes: float) -> Engine | None:
+        """The network's own layers on bf16 weights, for hooks that are yet to be added."""
+        pinned = self._pinned.get(shape)
+        # A run's recorded tuning decides for all of its shards, whatever their size.
+        stage = self._stage(shape, math.inf if pinned else passes)
+        if not stage or (pinned and pinned.tuning.dtype != "bf16"):
+            return None
+        if shape not in self._intact_in_bf16:
+            self._intact_in_bf16[shape] = tuner.intact_in_bf16(self, shape)
+        return self._intact_in_bf16[shape]
 
     def exact(self, engine: Engine, shape: Shape) -> Engine:
         """The engine's fp32 form. It has the last word, so it is held to the network itself."""

@@ -54,18 +54,35 @@ def _pixels(model: Tunable, shape: Shape) -> int:
     return max(shape[1] * shape[2], (model.size or 0) ** 2, 56 * 56)
 
 
-def choose(model: Tunable, shape: Shape, stage: int) -> Engine:
+def _plain(model: Tunable, shape: Shape) -> Engine:
     at_224 = {"cpu": 8, "cuda": 256}.get(model.device.type, 32)
     chunk = max(1, min(4096, at_224 * UNIT_PIXELS // _pixels(model, shape)))
-    plain = model.engine_for(Tuning("fp32", chunk, rewritten=False))
+    return model.engine_for(Tuning("fp32", chunk, rewritten=False))
+
+
+def _wants_bf16(model: Tunable) -> bool:
+    return model.precision == "bf16" or devices.has_native_bf16(model.device)
+
+
+def intact_in_bf16(model: Tunable, shape: Shape) -> Engine | None:
+    if not _wants_bf16(model):
+        return None
+    devices.reuse_freed_memory()
+    plain = _plain(model, shape)
+    return _trusted(model, shape, replace(plain.tuning, dtype="bf16"), plain)
+
+
+def choose(model: Tunable, shape: Shape, stage: int) -> Engine:
+    plain = _plain(model, shape)
     if not stage:
         return plain
     devices.reuse_freed_memory()
+    chunk = plain.chunk
     hardware = devices.describe_device(model.device), torch.__version__
     key = key_of(VERSION, model.layout(), shape, model.size, model.precision, hardware)
     cached = cache_folder() / "tuning" / f"{key}.json"
     candidates = [Tuning("bf16", chunk, rewritten=True), Tuning("fp32", chunk, rewritten=True)]
-    if model.precision == "auto" and not devices.has_native_bf16(model.device):
+    if not _wants_bf16(model):
         del candidates[0]
     measured = False
     if stage >= MEASURE_FROM:

@@ -4,16 +4,18 @@ import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 
 from spillover.engine.devices import Precision, own_randomness, upload
 from spillover.engine.passes import Engine, Forward, Shape, Tuning, has_gradient, probe_images
 from spillover.engine.predicting import FORWARD_COST, top_class, vote
-from spillover.engine.runner import Runner, StandIn
+from spillover.engine.runner import Cast, Runner, StandIn
 from spillover.errors import SpilloverError, first_line
 from spillover.models.defences import Defence
 from spillover.models.info import ModelInfo
@@ -198,7 +200,8 @@ class Classifier(nn.Module):
             images = images.view_as(images)
             images.register_hook(self._count_as_passes)
         with evaluating(self.network):
-            dtype = self._own_dtype(images.dtype)
+            # An ensemble's members cast for themselves, after their preprocessing.
+            dtype = self._own_dtype(images.dtype) if self in self.members else images.dtype
             return self._logits(self.network, images.to(self.device), dtype).to(images.device)
 
     def _count_as_passes(self, gradient: Tensor) -> None:
@@ -213,14 +216,21 @@ class Classifier(nn.Module):
     def count_queries(self, count: int) -> None:
         self.queries += count * len(self.members)
 
-    def plain(self, images: Tensor) -> Tensor:
+    def plain(self, images: Tensor, weights: dict[str, Tensor] | None = None) -> Tensor:
         """A call that is not counted."""
         counting, self._counting = self._counting, False
         try:
-            logits: Tensor = self(images)
+            logits: Tensor = functional_call(self, weights, images) if weights else self(images)
         finally:
             self._counting = counting
         return logits
+
+    def on_weights(self, cast: Cast) -> Forward:
+        """The same layers and their hooks, with stand-ins for the weights during each call."""
+        stand_ins = {old: new for each in self.members for old, new in cast(each.network).items()}
+        named = chain(self.named_parameters(), self.named_buffers())
+        weights = {name: stand_ins[tensor] for name, tensor in named if tensor in stand_ins}
+        return partial(self.plain, weights=weights)
 
     def through(self, stand_in: StandIn, dtype: torch.dtype) -> Forward:
         """The same function, with a stand-in for the network."""
@@ -231,6 +241,10 @@ class Classifier(nn.Module):
         """The quickest trusted way to run a job of this many gradient passes."""
         self._probe(shape)
         return self.runner.engine(tuple(shape), passes)
+
+    def intact_in_bf16(self, shape: Shape, passes: float) -> Engine | None:
+        self._probe(shape)
+        return self.runner.intact_in_bf16(tuple(shape), passes)
 
     def tuning_for(self, shape: Shape, passes: float) -> Tuning:
         """For this job alone, whatever ran before it."""
