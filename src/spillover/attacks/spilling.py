@@ -73,8 +73,7 @@ def _view(batch: Batch) -> Views:
             (ZOOM * zoom - STRETCH * stretch).exp(), SHIFT * x, SHIFT * y,
         )  # fmt: skip
         darker = images * per_image(1 - DARKENING * dark.abs())
-        # Blending pixels would blur small images.
-        return warps.resampled(darker, matrices, mode="nearest", padding_mode="reflection")
+        return warps.rearranged(darker, matrices)
 
     return Views(place=nearer_clean, warp=moved)
 

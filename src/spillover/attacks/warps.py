@@ -25,6 +25,11 @@ def resampled(images: Tensor, matrices: Tensor, **how: str) -> Tensor:
     return sampled(images, grid, **how)
 
 
+def rearranged(images: Tensor, matrices: Tensor) -> Tensor:
+    """From whole pixels, since blending would blur small images. The edges reflect."""
+    return resampled(images, matrices, mode="nearest", padding_mode="reflection")
+
+
 def turned(angle: Tensor, wide: Tensor, tall: Tensor, x: Tensor, y: Tensor) -> Tensor:
     """The matrices of a rotation, a zoom of each axis, and a shift."""
     cos, sin = angle.cos(), angle.sin()

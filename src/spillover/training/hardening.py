@@ -40,7 +40,7 @@ def _shifted(flip: bool, batch: Batch) -> Views:
         matrices = warps.turned(
             0 * x, one.copysign(side) if flip else one, one, SHIFT * x, SHIFT * y
         )
-        return warps.resampled(images, matrices, mode="nearest", padding_mode="reflection")
+        return warps.rearranged(images, matrices)
 
     return Views(warp=warp)
 
