@@ -14,6 +14,7 @@ import safetensors.torch
 import timm
 import torch
 import torchvision
+import toys
 from torch import nn
 
 import spillover
@@ -170,9 +171,12 @@ def test_whole_modules_are_refused():
         torch.save(network(), FILE, pickle_protocol=4, _use_new_zipfile_serialization=zipped)
         with pytest.raises(SpilloverError, match="whole pickled module"):
             read_weights(FILE)
-    torch.jit.script(nn.Linear(2, 2)).save(FILE)
+    toys.traced(nn.Linear(2, 2), torch.ones(2)).save(FILE)
     with pytest.raises(SpilloverError, match=r"torch\.jit\.load"):
         read_weights(FILE)
+    torch.export.save(torch.export.export(nn.Linear(2, 2), (torch.ones(2),)), "model.pt2")
+    with pytest.raises(SpilloverError, match=r"torch\.export\.load"):
+        read_weights(Path("model.pt2"))
 
 
 def test_content_and_not_the_suffix_says_what_a_file_is():

@@ -193,7 +193,8 @@ def test_image_modes():
     assert (saved(Image.fromarray(grey.astype(np.uint16) * 257)) == grey[..., None]).all()
     assert (saved(colour.convert("RGBA")) == PIXELS[0]).all()
     assert (saved(colour.convert("CMYK"), "TIFF") == PIXELS[0]).all()
-    assert (saved(colour.quantize(256)) == PIXELS[0]).all()
+    palette = colour.quantize(256)
+    assert (saved(palette) == np.reshape(palette.getpalette(), (-1, 3))[np.asarray(palette)]).all()
     assert (saved(Image.new("RGBA", (2, 2), (9, 9, 9, 0))) == 255).all()
     (exif := Image.Exif())[0x0112] = 6
     assert (saved(colour, exif=exif) == np.rot90(PIXELS[0], -1)).all()

@@ -30,7 +30,12 @@ def as_text(gain):
 
 
 def as_script(gain):
-    torch.jit.trace(lambda x: x * gain, torch.ones(1)).save("gain")
+    toys.traced(lambda x: x * gain, torch.ones(1)).save("gain")
+
+
+def as_program(gain):
+    layer = torch.nn.Hardtanh(0, gain)
+    torch.export.save(torch.export.export(layer, (torch.ones(1),)), "gain.pt2")
 
 
 @pytest.fixture(autouse=True)
@@ -68,7 +73,8 @@ def code():
             "",
             lambda gain: safetensors.torch.save_file({"x": torch.tensor(gain)}, "gain"),
         ),
-        ("float(torch.jit.load('gain')(torch.ones(1)))", "", as_script),
+        ("float(torch.jit._serialization.load('gain')(torch.ones(1)))", "", as_script),
+        ("float(torch.export.load('gain.pt2').module()(torch.ones(1)))", "", as_program),
     ],
 )
 def test_the_key_follows_a_file_however_it_is_read(gain, top, save, next_process):

@@ -65,7 +65,7 @@ if __name__ == "__main__":
 """
 # Forking after the imports makes each start cost milliseconds.
 KILLER = """
-import os, random, signal, sys, time
+import os, random, shutil, signal, sys, time
 import launcher
 from spillover.study import commands
 from spillover.training import optimizers
@@ -93,10 +93,17 @@ began = time.monotonic()
 assert start("whole") == 0
 whole, dice, kills = time.monotonic() - began, random.Random(0), 0
 signals = [signal.SIGKILL, signal.SIGKILL, signal.SIGINT]
-while status := start("broken", whole * dice.uniform(0.1, 0.25 + kills / 40), signals[kills % 3]):
-    assert status in (-9, -2, 130), status
-    kills += 1
-print("kills", kills)
+while True:
+    status = start("broken", whole * dice.uniform(0.1, 0.25 + kills / 40), signals[kills % 3])
+    assert status in (0, -9, -2, 130), status
+    if status:
+        kills += 1
+    elif kills >= 3:
+        break
+    else:
+        # The machine has become less busy since the whole run was timed.
+        shutil.rmtree("broken")
+        whole, kills = whole / 2, 0
 """
 ENVIRONMENT = os.environ | {
     "PYTHONPATH": os.pathsep.join([str(Path(toys.__file__).parent), *sys.path]),
@@ -136,7 +143,6 @@ def assert_same_runs(first, second):
 def test_kills_and_interrupts_at_random_moments_change_nothing(study):
     result = python("-c", KILLER)
     assert result.returncode == 0, result.stderr[-3000:]
-    assert int(result.stdout.split()[-1]) >= 3
     assert_same_runs("whole", "broken")
     first, second = (
         next(Path(run).glob("models/*/last.safetensors")) for run in ("whole", "broken")

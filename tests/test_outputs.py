@@ -50,7 +50,16 @@ def test_the_scores_are_found_and_attacked(form, count):
     assert torch.equal(images, kept)
 
 
-@pytest.mark.parametrize("wrap", [lambda net: net, lambda net: torch.jit.trace(net, IMAGES)])
+def exported(network):
+    sizes = ({0: torch.export.Dim.DYNAMIC},)
+    return torch.export.export(network, (IMAGES,), dynamic_shapes=sizes).module()
+
+
+def frozen():
+    return torch.jit._freeze.freeze(toys.traced(toys.matcher().eval(), IMAGES))
+
+
+@pytest.mark.parametrize("wrap", [lambda net: net, lambda net: toys.traced(net, IMAGES), exported])
 def test_a_lone_sigmoid_is_two_classes(wrap):
     images, labels = (part[4:] for part in toys.tensors(12, classes=2))
     network = Around(lambda net, x: (50 * (net(x)[:, 1:2] - net(x)[:, :1])).sigmoid())
@@ -94,9 +103,7 @@ class Recurrent(nn.Module):
         return self.inner(x) + self.rows(x.transpose(1, 2).flatten(2))[0][:, -1] / 100
 
 
-@pytest.mark.parametrize(
-    "build", [Recurrent, lambda: torch.jit.freeze(torch.jit.trace(toys.matcher().eval(), IMAGES))]
-)
+@pytest.mark.parametrize("build", [Recurrent, frozen, lambda: exported(toys.matcher().eval())])
 def test_recurrent_and_frozen_networks_go_through_a_study_under_inference_mode(data, build):
     model = build()
     with torch.inference_mode():

@@ -119,7 +119,7 @@ def test_timms_resnet_is_changed_as_torchvisions_is():
 def test_sgm_works_on_a_traced_network():
     network, (images, labels) = vit(), pictures()
     network.blocks = network.blocks[:2]
-    traced = torch.jit.trace(network, images)
+    traced = toys.traced(network, images)
     ours, theirs = (attacks.sgm(each, images, labels, EPS, 6) for each in (traced, network))
     assert_same_attack(ours, theirs, network, images, labels, 6)
 

@@ -68,3 +68,8 @@ class Reads(TorchFunctionMode):
         reading = {"item", "tolist", "nonzero", "cpu", "__bool__", "__float__", "__int__"}
         self.count += getattr(func, "__name__", "") in reading
         return func(*args, **(kwargs or {}))
+
+
+def traced(network, example):
+    """As TorchScript, which torch 2.16 still runs but no longer names in public."""
+    return torch.jit._trace.trace(network, example)

@@ -18,7 +18,7 @@ PARTIAL = ".partial"
 LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 
 
-def write_atomically(path: Path, content: bytes | memoryview | str) -> None:
+def write_atomically(path: Path, content: bytes | str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
     try:

@@ -23,7 +23,7 @@ OF_THE_MACHINE = ("/dev/fd", "/etc", "/proc", "/sys", "~/.cache")
 # These open files outside Python, so only their arguments show it.
 NATIVE_READERS = (
     "safetensors", "torch.jit._serialization", "h5py._hl.files", "onnxruntime.capi",
-    "torchvision.io",
+    "torchvision.io", "torch.export",
 )  # fmt: skip
 SOURCE_READERS = ("importlib._bootstrap_external", "tokenize")
 

@@ -77,12 +77,18 @@ def _may_hold(folder: Path, export: Export) -> bool:
         return False
 
     def is_kept(file: str, pixels: Pixels) -> bool:
-        try:
-            return np.array_equal(decode(folder / IMAGES / file, file), pixels)
-        except CorruptImageError:
-            return True
+        stored = _stored(folder / IMAGES / file)
+        return stored is None or np.array_equal(stored, pixels)
 
     return all(map(is_kept, files, export.images()))
+
+
+def _stored(path: Path) -> Pixels | None:
+    """Its pixels, since another release of Pillow writes other bytes for the same ones."""
+    try:
+        return decode(path, path.name)
+    except CorruptImageError:
+        return None
 
 
 def _write_set(folder: Path, export: Export) -> None:
@@ -98,7 +104,7 @@ def _write_set(folder: Path, export: Export) -> None:
         path = folder / IMAGES / file
         if not is_whole:
             path.write_bytes(content)
-        elif not path.exists() or path.read_bytes() != content:
+        elif _stored(path) is None:
             write_atomically(path, content)
     columns = {"filename": files, "label": export.labels.tolist()}
     if export.goals is not None:

@@ -2,7 +2,9 @@
 
 import os
 import re
+import zipfile
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -96,7 +98,13 @@ def _content(path: Path) -> Any:
         ) from None
     except Exception as error:
         if "TorchScript" in str(error):
-            raise _whole_module(path, "torch.jit.load(PATH)") from None
+            where = "with a torch that still has TorchScript"
+            raise _whole_module(path, "torch.jit.load(PATH)", where) from None
+        if _is_exported(path):
+            raise SpilloverError(
+                f"{path} is an exported program, and loading one can run its code. If you trust "
+                "it, name a function that returns torch.export.load(PATH).module()."
+            ) from None
         if "legacy .tar" in str(error):
             raise SpilloverError(
                 f"{path} is a tar archive. Unpack it, or if it is in PyTorch's first format and "
@@ -108,11 +116,18 @@ def _content(path: Path) -> Any:
         ) from None
 
 
-def _whole_module(path: Path, loader: str) -> SpilloverError:
+def _is_exported(path: Path) -> bool:
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return any(name.endswith("/archive_format") for name in archive.namelist())
+    return False
+
+
+def _whole_module(
+    path: Path, loader: str, where: str = "where its classes can be imported"
+) -> SpilloverError:
     return SpilloverError(
         f"{path} holds a whole pickled module, and loading one runs its code. If you trust it, "
-        f"convert it where its classes can be imported: torch.save({loader}.state_dict(), "
-        "'weights.pt')"
+        f"convert it {where}: torch.save({loader}.state_dict(), 'weights.pt')"
     )
 
 

@@ -123,7 +123,7 @@ def write_record(folder: RunFolder, record: Record) -> None:
         for start in range(0, len(cells), step):
             writer.write_table(_rows(record, cells[start : start + step]))
         writer.add_key_value_metadata({METADATA_KEY: json.dumps(summary)})
-    write_atomically(folder.path / PREDICTIONS, buffer.getbuffer())
+    write_atomically(folder.path / PREDICTIONS, buffer.getvalue())
     for older in set(pictures.parent.glob(f"{'[0-9a-f]' * 20}.npz")) - {pictures}:
         older.unlink()
 

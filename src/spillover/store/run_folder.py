@@ -37,7 +37,7 @@ def read_arrays(file: Path, *names: str) -> dict[str, NDArray[Any]]:
 def write_arrays(file: Path, arrays: Arrays) -> None:
     buffer = io.BytesIO()
     np.savez(buffer, **arrays)  # type: ignore[arg-type]
-    write_atomically(file, buffer.getbuffer())
+    write_atomically(file, buffer.getvalue())
 
 
 class RunFolder:

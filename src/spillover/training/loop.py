@@ -181,7 +181,7 @@ class _Run:
             torch.save(
                 state | {"history": self.history, "seconds": self.saved - self.started}, buffer
             )
-            write_atomically(self.out / CHECKPOINT, buffer.getbuffer())
+            write_atomically(self.out / CHECKPOINT, buffer.getvalue())
 
     def _finish(self, stopped: str | None) -> None:
         sound = [row for row in self.history if row["best"]]
