@@ -3,8 +3,8 @@
     python benchmarks/verdict.py CIFAR10 NIPS2017 TRADES_MNIST [PATTERN ...]
 
 AutoAttack takes hours, so its per-image results and its time are kept in results/autoattack.csv,
-and a case that is there is not run again. Delete its row to run both anew. Each contender gets one
-thread and is timed by the processor time of its own process.
+and a case that is there for this processor is not run again. Delete its row to run both anew. Each
+contender gets one thread and is timed by the processor time of its own process.
 """
 
 import sys
@@ -23,6 +23,7 @@ import spillover
 from spillover.data.images import load_images
 from spillover.data.listing import spread_order
 from spillover.data.sources import open_data
+from spillover.engine.devices import describe_device
 
 KEPT = RESULTS / "autoattack.csv"
 
@@ -109,7 +110,7 @@ def reference(case: Case, paths: list[str]) -> dict:
     crafted = suite.run_standard_evaluation(images, labels, batch_size=125)[0].detach()
     took = time.process_time() - start
     kept = survivors(model, crafted, images, labels, case)
-    return {"case": case.name, "seconds": round(took, 1), "survivors": kept}
+    return {"seconds": round(took, 1), "survivors": kept}
 
 
 def own(case: Case, paths: list[str]) -> tuple[float, float, str]:
@@ -126,13 +127,15 @@ def kept_reference(case: Case, paths: list[str]) -> dict:
             pd.read_csv(KEPT, dtype={"survivors": str}).to_dict("records") if KEPT.exists() else []
         )
 
-    if not (found := [row for row in read() if row["case"] == case.name]):
-        found = [isolated(reference, case, paths)]
+    key = {"case": case.name, "hardware": describe_device(torch.device("cpu"))}
+    if not (found := [row for row in read() if key.items() <= row.items()]):
+        found = [key | isolated(reference, case, paths)]
         pd.DataFrame(read() + found).to_csv(KEPT, index=False)
     return found[0]
 
 
 def main(paths: list[str], patterns: list[str]) -> None:
+    torch.set_num_threads(1)
     rows = []
     for case in CASES:
         if patterns and not any(fnmatch(case.name, pattern) for pattern in patterns):
