@@ -3,8 +3,9 @@
     python studies/leaderboard.py CIFAR10 NIPS2017 OUT [SURROGATE ...]
 
 All attacks run on a few images. The best published ones then meet ours on more images, and at
-16/255. It writes OUT/SURROGATE.csv, and resumes when it is run again. `over_spill` is a paired
-difference from `spill`: in accuracy, or on the targeted board in success.
+16/255. Each finished board is added to OUT/SURROGATE.csv, and one that is there is not run again, so
+the work can move to another machine with that file alone. `over_spill` is a paired difference from
+`spill`: in accuracy, or on the targeted board in success.
 """
 
 import sys
@@ -69,30 +70,35 @@ def board(ground: Ground, data: str, attacks: Attacks, images: int, eps: str, ou
     )
 
 
-def boards(name: str, cifar10: str, nips: str, out: Path) -> dict[str, pd.DataFrame]:
-    ground = GROUNDS[name]
+def boards(name: str, cifar10: str, nips: str, out: Path) -> None:
+    ground, path = GROUNDS[name], out / f"{name}.csv"
     is_small = ground.targets == SHIPPED
     data, published = cifar10 if is_small else nips, PUBLISHED + ground.layered
+
+    def kept(title: str, attacks: Attacks, images: int, eps: str = "8/255") -> pd.DataFrame:
+        table = pd.read_csv(path, index_col="board") if path.exists() else pd.DataFrame()
+        if title not in table.index:
+            found = board(ground, data, attacks, images, eps, out / name).round(4)
+            table = pd.concat([table, found.assign(board=title).set_index("board")])
+            table.to_csv(path, index_label="board")
+        return table.loc[title]
+
     own_cost = {each: (each, None) for each in published + CHEAP_WHEN_SMALL * is_small} | SHORTENED
     at_50 = {f"{each}@50": (each, 50) for each in [*published, "ops", "mig"] if each != "sim"}
     attacks = OURS | at_50 | own_cost
-    found = {"all": board(ground, data, attacks, ground.few, "8/255", out)}
-
-    ranked = found["all"].sort_values("accuracy").attack
+    ranked = kept("all", attacks, ground.few).sort_values("accuracy").attack
     best = [ranked[ranked.isin(kind)].iloc[0] for kind in ([*at_50, "sim"], list(own_cost))]
     finalists = OURS | {label: attacks[label] for label in [*best, "mig@200"]}
-    found["final"] = board(ground, data, finalists, ground.many, "8/255", out)
-    found["final, 16/255"] = board(ground, data, finalists, ground.few, "16/255", out)
+    kept("final", finalists, ground.many)
+    kept("final, 16/255", finalists, ground.few, "16/255")
     if is_small:
         aimed = {each: (f"{each},targeted=true", None) for each in TARGETED}
-        found["targeted"] = board(ground, data, aimed, ground.few, "8/255", out)
-    return found
+        kept("targeted", aimed, ground.few)
 
 
 def main(cifar10: str, nips: str, out: str, *surrogates: str) -> None:
     for name in surrogates or GROUNDS:
-        table = pd.concat(boards(name, cifar10, nips, Path(out) / name), names=["board", None])
-        table.droplevel(1).round(4).to_csv(Path(out) / f"{name}.csv")
+        boards(name, cifar10, nips, Path(out))
 
 
 if __name__ == "__main__":
