@@ -85,10 +85,13 @@ def boards(name: str, cifar10: str, nips: str, out: Path) -> None:
 
     own_cost = {each: (each, None) for each in published + CHEAP_WHEN_SMALL * is_small} | SHORTENED
     at_50 = {f"{each}@50": (each, 50) for each in [*published, "ops", "mig"] if each != "sim"}
-    attacks = OURS | at_50 | own_cost
-    ranked = kept("all", attacks, ground.few).sort_values("accuracy").attack
-    best = [ranked[ranked.isin(kind)].iloc[0] for kind in ([*at_50, "sim"], list(own_cost))]
-    finalists = OURS | {label: attacks[label] for label in [*best, "mig@200"]}
+    at_50["sim"] = own_cost["sim"]
+    finalists = dict(OURS)
+    for title, rivals in {"50 passes": at_50, "own cost": own_cost}.items():
+        rows = kept(title, OURS | rivals, ground.few).set_index("attack")
+        best = rows.accuracy[list(rivals)].idxmin()
+        finalists[best] = rivals[best]
+    finalists["mig@200"] = SHORTENED["mig@200"]
     kept("final", finalists, ground.many)
     kept("final, 16/255", finalists, ground.few, "16/255")
     if is_small:
