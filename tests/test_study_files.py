@@ -54,13 +54,14 @@ def test_a_study_trains_twins_and_scores_them_on_other_images(data, cards):
             "transfer.0: unknown key 'surogates'. Did you mean 'surrogates'",
         ),
         ("epochs", "epoch", "unknown key 'epoch'. Did you mean 'epochs'"),
-        ("steps = 2", "steps = 2/255", "not valid TOML"),
+        ("steps = 2", "steps = 2/255", r"not valid TOML: [^.]*\. Text, paths"),
+        ("steps = 2", "steps =\xa02", "no-break spaces"),
         ('"*",', '"*-xt",', "matches '\\*-xt'"),
         ('"resnet-small"', '"resnet-smal"', "Did you mean 'resnet-small'"),
     ],
 )
 def test_typos_are_named(old, new, message):
-    Path("study.toml").write_text(STUDY.replace(old, new))
+    Path("study.toml").write_text(STUDY.replace(old, new), encoding="utf-8")
     with pytest.raises(SpilloverError, match=message):
         Study.from_file("study.toml").run("run")
 

@@ -92,11 +92,13 @@ def read_toml(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise SpilloverError(f"{path} does not exist.")
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(text := path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
         raise SpilloverError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
+        pasted = "It holds no-break spaces: retype them. " if "\xa0" in text else ""
         raise SpilloverError(
-            f"{path} is not valid TOML: {error}. Text, paths and budgets need straight quotes, "
+            f"{path} is not valid TOML: {error}. {pasted}"
+            "Text, paths and budgets need straight quotes, "
             'as in eps = "16/255"; write Windows paths with / or in single quotes.'
         ) from None
