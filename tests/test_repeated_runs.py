@@ -42,6 +42,15 @@ assert "timm" not in sys.modules and "torchvision" not in sys.modules
     assert measured(SHIPPED, images, "run") == first
 
 
+def test_nothing_follows_a_commands_last_line(images):
+    line = f"-m spillover robustness {SHIPPED} --attack fgsm --eps 2/255 --allow-chance --out run"
+    done = subprocess.run(
+        [sys.executable, *line.split(), "--data", images], check=True, text=True,
+        stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
+    )  # fmt: skip
+    assert done.stdout.rstrip().endswith("report.html")
+
+
 def reverse_the_head(folder):
     weights = safetensors.torch.load((folder / "best.safetensors").read_bytes())
     weights["fc.weight"] = weights["fc.weight"].flip(0)

@@ -498,7 +498,7 @@ def attacks() -> None:
 def main() -> None:
     # Importing torch makes a million lasting objects, and collecting them is a fifth of that time.
     gc.set_threshold(20_000)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
     SpilloverError.names_flags = True
     try:
         app()
@@ -518,6 +518,12 @@ def main() -> None:
         _fail("the command stopped on the unexpected error above.")
     finally:
         SpilloverError.names_flags = False
+
+
+def _skip_last_collection() -> None:
+    # Triton, which timm imports on Linux, prints a page of leaks unless its objects are collected.
+    if "triton" not in sys.modules:
+        gc.freeze()
 
 
 def _fail(message: str) -> None:
