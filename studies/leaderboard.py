@@ -3,9 +3,9 @@
     python studies/leaderboard.py CIFAR10 NIPS2017 OUT [SURROGATE ...]
 
 All attacks run on a few images. The best published ones then meet ours on more images, and at
-16/255. Each finished board is added to OUT/SURROGATE.csv, and one that is there is not run again, so
-the work can move to another machine with that file alone. `over_spill` is a paired difference from
-`spill`: in accuracy, or on the targeted board in success.
+16/255. Each finished board is added to OUT/SURROGATE.csv, and one that is there is not run again,
+so the work can move to another machine with that file alone. `over_spill` is a paired difference
+from `spill`: in accuracy, or on the targeted board in success.
 """
 
 import sys
