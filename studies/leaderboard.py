@@ -3,14 +3,14 @@
     python studies/leaderboard.py CIFAR10 NIPS2017 OUT [SURROGATE ...]
 
 All attacks run on a few images. The best published ones then meet ours on more images, and at
-16/255. Each finished board is added to OUT/SURROGATE.csv, and one that is there is not run again,
+16/255. Each finished row is added to OUT/SURROGATE.csv, and one that is there is not run again,
 so the work can move to another machine with that file alone. `over_spill` is a paired difference
-from `spill`: in accuracy, or on the targeted board in success.
+from `spill` as crafted on the row's machine: in accuracy, or on the targeted board in success.
 """
 
 import sys
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -54,20 +54,26 @@ OURS: Attacks = {name: (name, None) for name in ("spill", "mig-warp", "mig-fast"
 OURS["spill@10"] = ("spill", 10)
 CHEAP_WHEN_SMALL = ["fgsm", "pgd", "mig"]
 TARGETED = ["mi-fgsm", "logit", "cfm", "spill"]
+UNUSED = [
+    "baseline", "difference", "difference_low", "difference_high", "seeds", "lowest_seed",
+    "highest_seed", "defended", "seconds",
+]  # fmt: skip
 
 
-def board(ground: Ground, data: str, attacks: Attacks, images: int, eps: str, out: Path) -> Any:
+def row(
+    ground: Ground, data: str, attacks: Attacks, label: str, images: int, eps: str, out: Path
+) -> pd.DataFrame:
     shared = {"surrogates": ground.surrogate, "targets": ground.targets, "eps": eps}
     tables = [
-        shared | {"attacks": f"{attack},label={label}", "passes": passes}
-        for label, (attack, passes) in attacks.items()
+        shared | {"attacks": f"{attack},label={each}", "passes": passes}
+        for each, (attack, passes) in attacks.items()
+        if each in ("spill", label)
     ]
     results = spillover.Study(data=data, limit=images, transfer=tables).run(out=out)
-    found, labels = results.leaderboard().drop(columns="seconds"), results.table.attack
-    leads = [results.difference(labels == each, labels == "spill") for each in found.attack]
-    return found.join(
-        pd.DataFrame(leads, columns=["over_spill", "over_spill_low", "over_spill_high"])
-    )
+    found, labels = results.leaderboard().drop(columns=UNUSED), results.table.attack
+    lead, low, high = results.difference(labels == label, labels == "spill")
+    own = found[found.attack == label]
+    return own.assign(over_spill=lead, over_spill_low=low, over_spill_high=high).round(4)
 
 
 def boards(name: str, cifar10: str, nips: str, out: Path) -> None:
@@ -76,12 +82,14 @@ def boards(name: str, cifar10: str, nips: str, out: Path) -> None:
     data, published = cifar10 if is_small else nips, PUBLISHED + ground.layered
 
     def kept(title: str, attacks: Attacks, images: int, eps: str = "8/255") -> pd.DataFrame:
-        table = pd.read_csv(path, index_col="board") if path.exists() else pd.DataFrame()
-        if title not in table.index:
-            found = board(ground, data, attacks, images, eps, out / name).round(4)
-            table = pd.concat([table, found.assign(board=title).set_index("board")])
-            table.to_csv(path, index_label="board")
-        return table.loc[title]
+        table = pd.read_csv(path) if path.exists() else pd.DataFrame(columns=["board", "attack"])
+        done = set(table.attack[table.board == title])
+        for label in (each for each in attacks if each not in done):
+            found = row(ground, data, attacks, label, images, eps, out / name).assign(board=title)
+            table = pd.concat([table, found], ignore_index=True)
+            table = table.sort_values(["board", "success_rate"], ascending=[True, False])
+            table.to_csv(path, index=False)
+        return table[table.board == title]
 
     own_cost = {each: (each, None) for each in published + CHEAP_WHEN_SMALL * is_small} | SHORTENED
     at_50 = {f"{each}@50": (each, 50) for each in [*published, "ops", "mig"] if each != "sim"}
