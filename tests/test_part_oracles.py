@@ -101,6 +101,27 @@ def test_sgm_matches_torchattack(build, known_as):
     assert_same_attack(attacks.sgm(*case, EPS, 2), peer("SGM", *case, hook_cfg=known_as), *case)
 
 
+def mixer():
+    network = timm.models.MlpMixer(4, 32, patch_size=8, num_blocks=3, embed_dim=16)
+    nn.init.normal_(network.head.weight, std=0.1)
+    return network.double().eval()
+
+
+@pytest.mark.parametrize(
+    ("build", "branches"), [(vit, ("attn", "mlp")), (mixer, ("mlp_tokens", "mlp_channels"))]
+)
+@pytest.mark.parametrize(("given", "scale"), [({}, 0.6**0.5), ({"decay": 0.2}, 0.2)])
+def test_sgm_has_the_authors_decay_for_transformers(build, branches, given, scale):
+    network, images, labels = case = build(), *pictures()
+    scaled = copy.deepcopy(network)
+    for block, branch in itertools.product(scaled.blocks, branches):
+        getattr(block, branch).register_forward_hook(
+            lambda layer, inputs, output: output.detach().lerp(output, scale)
+        )
+    expected = on_momentum(lambda x: slope(lambda z: F.cross_entropy(scaled(z), labels), x), images)
+    assert_same_attack(attacks.sgm(*case, EPS, 2, **given), expected, *case)
+
+
 @pytest.mark.parametrize(("block", "size"), [(BasicBlock, 32), (BasicBlock, 64), (Bottleneck, 64)])
 def test_bpa_matches_torchattack(block, size):
     case = resnet(block), *pictures(1, size)

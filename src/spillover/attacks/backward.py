@@ -25,6 +25,8 @@ Gradients = Sequence[Any]
 RECTIFIED = "spillover.rectified"
 # A fused kernel has no softmax of its own to hook.
 UNFUSED = partial(sdpa_kernel, SDPBackend.MATH)
+# The authors' values. A block of a ViT or a Mixer has two branches, which share their 0.6.
+RESNET_DECAY, TRANSFORMER_DECAY = 0.2, 0.6**0.5
 
 
 def rerouting(
@@ -65,12 +67,15 @@ def _replace_derivative(node: Node, derivative: Callable[[Tensor], Tensor]) -> N
     node.register_hook(lambda inputs, outputs: (derivative(outputs[0]),))
 
 
-@combinable(source="Wu et al., 2020", seeded=False)
-def sgm(*, decay: float = 0.2) -> Part:
+@combinable(source="Wu et al., 2020", seeded=False, version=2)
+def sgm(*, decay: float | None = None) -> Part:
     """Skip gradients: the gradient through each residual branch is scaled by `decay`."""
-    within(0, 1, decay=decay)
+    if decay is not None:
+        within(0, 1, decay=decay)
 
     def favour_skips(model: Classifier, graph: Graph, ready: Tensor) -> bool:
+        usual = TRANSFORMER_DECAY if graph.named("NativeLayerNorm", "Gelu") else RESNET_DECAY
+        scale = usual if decay is None else decay
         pools = graph.named("MaxPool")
         # As in the authors' code, a block that opens a stage is left whole.
         inner = [
@@ -79,7 +84,7 @@ def sgm(*, decay: float = 0.2) -> Part:
             if not join.is_projected and not (join.skip in pools and "Add" in join.node.name())
         ]
         for join in inner or graph.joins:
-            _change_input_gradient(join.node, join.slot, lambda gradient: gradient * decay)
+            _change_input_gradient(join.node, join.slot, lambda gradient: gradient * scale)
         return bool(graph.joins)
 
     return rerouting(favour_skips, "sgm changes residual branches")
