@@ -86,7 +86,7 @@ def boards(name: str, cifar10: str, nips: str, out: Path) -> None:
         done = set(table.attack[table.board == title])
         for label in (each for each in attacks if each not in done):
             found = row(ground, data, attacks, label, images, eps, out / name).assign(board=title)
-            table = pd.concat([table, found], ignore_index=True)
+            table = pd.concat([table, found], ignore_index=True).astype({"n": int})
             table = table.sort_values(["board", "success_rate"], ascending=[True, False])
             table.to_csv(path, index=False)
         return table[table.board == title]
