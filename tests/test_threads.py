@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import toys
+from torch.nn.modules.module import register_module_forward_hook
 
 import spillover
 from spillover import attacks
@@ -46,6 +47,40 @@ def test_training_takes_the_free_cores(machine, data):
     machine.free = 2
     spillover.train(machine.network, data, epochs=1, allow_chance=True, out="model")
     assert machine.used[-1] == 2 and machine.threads == 4
+
+
+def estimate_an_attack(cli, data, cards):
+    spillover.Study(data=data, robustness={"models": cards[:1]}).estimate()
+
+
+def estimate_a_training(cli, data, cards):
+    spillover.Study(data=data, train={"arch": "resnet-small"}).estimate()
+
+
+def estimate_a_hardening(cli, data, cards):
+    data = toys.write_folders(data, count=400)
+    panel = ["--panel", cards[1], "--judge", cards[2]]
+    assert cli("harden", cards[0], "--data", data, *panel, "--dry-run").status == 0
+
+
+def write_a_card(cli, data, cards):
+    torch.save(spillover.load_model("cifar10/resnet-small-st").network.state_dict(), "weights.pt")
+    spillover.card("weights.pt", toys.pixels_and_labels(60, 10, 0), out="model.toml")
+
+
+def attribute(cli, data, cards):
+    attacks.integrated_gradients(toys.smooth_net(), *toys.tensors())
+
+
+@pytest.mark.parametrize(
+    "job", [estimate_an_attack, estimate_a_training, estimate_a_hardening, write_a_card, attribute]
+)
+def test_other_long_jobs_take_the_free_cores(machine, job, cli, data, cards, monkeypatch):
+    monkeypatch.setattr("spillover.models.feeding.SIZES", (32,))
+    machine.free, used = 1, []
+    with register_module_forward_hook(lambda *_: used.append(machine.threads)):
+        job(cli, data, cards)
+    assert used[-1] == 1 and machine.threads == 4
 
 
 def test_our_own_work_counts_as_available():

@@ -15,6 +15,7 @@ from spillover.attacks.inputs import Budget, at_least_one, checked
 from spillover.attacks.iteration import Gradient, Part, direction, iterate_budgets
 from spillover.attacks.norms import GOLDEN, per_image
 from spillover.engine.dice import Dice
+from spillover.engine.threads import free_cores
 from spillover.threat import Norm
 
 DARKEST = 1 / 255
@@ -65,6 +66,7 @@ def mig_parts(path_points: int) -> list[Part]:
 
 @torch.inference_mode(False)
 @torch.no_grad()
+@free_cores.only()
 def integrated_gradients(
     model: nn.Module, images: Tensor, labels: Tensor, path_points: int = 20
 ) -> Tensor:
@@ -78,6 +80,7 @@ def integrated_gradients(
 
 @torch.inference_mode(False)
 @torch.no_grad()
+@free_cores.only()
 def input_gradients(model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
     """The gradient of each image's cross-entropy."""
     model, images, labels = checked(model, images, labels)

@@ -62,6 +62,7 @@ class Study:
         return cls(read_study(source, overrides or {}))
 
     @torch.inference_mode(False)
+    @free_cores.only()
     def estimate(self) -> pd.DataFrame:
         """The jobs of a run from scratch, with passes, disk space and a measured time for each."""
         return estimate(Schedule(self.config))

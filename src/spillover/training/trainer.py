@@ -141,6 +141,7 @@ def seconds_per_image(
     images = probe_images((3, size, size), count, device).to(memory_format=torch.channels_last)
 
     def one_pass() -> None:
+        free_cores.look()
         with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
             logits = forward(images.requires_grad_())
         logits.sum().backward()

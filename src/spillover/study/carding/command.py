@@ -11,6 +11,7 @@ from spillover.data.evidence import FEWEST_IMAGES
 from spillover.data.images import Images
 from spillover.data.sampling import choose_images
 from spillover.data.sources import open_data
+from spillover.engine.threads import free_cores
 from spillover.errors import SpilloverError
 from spillover.files import write_atomically
 from spillover.models.architectures import Architecture
@@ -25,6 +26,7 @@ from spillover.study.run.trials import MOST_IMAGES
 
 
 @torch.inference_mode(False)
+@free_cores.only()
 def card(
     weights: str | os.PathLike[str],
     data: Any = None,

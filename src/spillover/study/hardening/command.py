@@ -11,6 +11,7 @@ import torch
 
 from spillover import ranks
 from spillover.engine.devices import Precision
+from spillover.engine.threads import free_cores
 from spillover.errors import SpilloverError
 from spillover.files import write_json
 from spillover.models import trained, trained_format
@@ -35,6 +36,7 @@ HARDENED = "hardened"
 
 
 @torch.inference_mode(False)
+@free_cores.only()
 def harden(
     model: Model,
     data: Data,

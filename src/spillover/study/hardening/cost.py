@@ -3,6 +3,7 @@
 import pandas as pd
 
 from spillover.engine.devices import has_native_bf16
+from spillover.engine.threads import free_cores
 from spillover.engine.tuning import seconds_per_pass
 from spillover.study.hardening.setup import ADAPTIVE_IMAGES, REPLAYS, Setup
 from spillover.study.plan.estimate import COLUMNS
@@ -13,6 +14,7 @@ from spillover.training.trainer import seconds_per_image, timing_batch
 ENOUGH_TO_TUNE = 1000
 
 
+@free_cores.only()
 def estimate(setup: Setup) -> pd.DataFrame:
     plan, device, shape = setup.plan, setup.device, setup.shape
     engines = [member.model.engine(shape, ENOUGH_TO_TUNE) for member in setup.teachers]

@@ -15,6 +15,7 @@ from spillover.data.pixels import Resize
 from spillover.engine.devices import own_randomness
 from spillover.engine.passes import as_floats, to_tensor
 from spillover.engine.predicting import top_class
+from spillover.engine.threads import free_cores
 from spillover.models.classifier import Classifier
 from spillover.models.feeding import Feeding
 from spillover.models.preprocessing import Preprocessing
@@ -109,6 +110,7 @@ class Trials:
 
     @torch.no_grad()
     def _run(self, feeding: Feeding, rows: Indices) -> Indices:
+        free_cores.look()
         model, crop = self.model, self.model.preprocessing.crop
         size = default_size(self.images, [feeding.size]) if feeding.size else self.size
         images = as_floats(to_tensor(self.images.read(rows, size, self.resize)))
