@@ -10,6 +10,7 @@ from torch.nn.modules.module import register_module_forward_hook
 import spillover
 from spillover import attacks
 from spillover.engine import threads
+from spillover.study.plan.estimate import training_speed
 
 
 @pytest.fixture
@@ -54,6 +55,7 @@ def estimate_an_attack(cli, data, cards):
 
 
 def estimate_a_training(cli, data, cards):
+    training_speed.cache_clear()
     spillover.Study(data=data, train={"arch": "resnet-small"}).estimate()
 
 
