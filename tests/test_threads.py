@@ -10,6 +10,7 @@ from torch.nn.modules.module import register_module_forward_hook
 import spillover
 from spillover import attacks
 from spillover.engine import threads
+from spillover.study.commands import audit_study
 from spillover.study.plan.estimate import training_speed
 
 
@@ -59,6 +60,11 @@ def estimate_a_training(cli, data, cards):
     spillover.Study(data=data, train={"arch": "resnet-small"}).estimate()
 
 
+def plan_a_panel(cli, data, cards):
+    training_speed.cache_clear()
+    audit_study(cards[0], data, train_panel=["resnet-small"])
+
+
 def estimate_a_hardening(cli, data, cards):
     data = toys.write_folders(data, count=400)
     panel = ["--panel", cards[1], "--judge", cards[2]]
@@ -75,7 +81,15 @@ def attribute(cli, data, cards):
 
 
 @pytest.mark.parametrize(
-    "job", [estimate_an_attack, estimate_a_training, estimate_a_hardening, write_a_card, attribute]
+    "job",
+    [
+        estimate_an_attack,
+        estimate_a_training,
+        plan_a_panel,
+        estimate_a_hardening,
+        write_a_card,
+        attribute,
+    ],
 )
 def test_other_long_jobs_take_the_free_cores(machine, job, cli, data, cards, monkeypatch):
     monkeypatch.setattr("spillover.models.feeding.SIZES", (32,))

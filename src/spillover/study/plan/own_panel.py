@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from spillover.data.sources import open_data
 from spillover.engine.devices import choose_device, has_native_bf16
+from spillover.engine.threads import free_cores
 from spillover.models.architectures import find_architecture
 from spillover.study.plan.config import StudyConfig
 from spillover.study.plan.estimate import training_speed
@@ -44,6 +45,7 @@ def _twins(pretrained: bool, few_photographs: bool) -> list[Twin]:
     return [quick, Twin(free | cropped, 0.8, 600, overhead=1.5)]
 
 
+@free_cores.only()
 def panel_tables(
     config: StudyConfig, side: int, backbones: Sequence[str], minutes: float
 ) -> list[dict[str, Any]]:
