@@ -96,7 +96,7 @@ def test_other_long_jobs_take_the_free_cores(machine, job, cli, data, cards, mon
     machine.free, used = 1, []
     with register_module_forward_hook(lambda *_: used.append(machine.threads)):
         job(cli, data, cards)
-    assert used[-1] == 1 and machine.threads == 4
+    assert set(used[used.index(1) :]) == {1} and machine.threads == 4
 
 
 def test_our_own_work_counts_as_available():

@@ -17,6 +17,7 @@ from spillover.data.sampling import sample_order
 from spillover.data.sources import open_data
 from spillover.engine.devices import choose_device
 from spillover.engine.passes import as_floats, to_tensor
+from spillover.engine.threads import free_cores
 from spillover.errors import SpilloverError
 from spillover.files import key_of
 from spillover.models.describing import weights_digests
@@ -69,6 +70,7 @@ class HardeningOptions(Settings):
 
 
 class Setup:
+    @free_cores.only()
     def __init__(
         self, model: Any, data: Any, panel: Any = (), judges: Any = (), **given: Any
     ) -> None:
